@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint
+
+train: .venv/.base
+	$(BIN)/shardmesh train $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# torch is installed first and alone, so that no other package chooses its version.
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -qq torch==2.13.0
+	$(BIN)/pip install -qq -e .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(BIN)/pip install -qq -e ".[$*]"
+	touch $@

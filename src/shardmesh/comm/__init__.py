@@ -1,0 +1,30 @@
+"""Groups of ranks, and the checked collectives that they run."""
+
+from shardmesh.comm.calls import ReduceOp
+from shardmesh.comm.config import CommunicationConfig
+from shardmesh.comm.group import Group
+from shardmesh.comm.handle import Handle
+from shardmesh.comm.job import init, shutdown, world
+from shardmesh.comm.observe import Record, observe, record
+from shardmesh.comm.registry import backends, register_backend
+from shardmesh.comm.runtime import RankLocal
+from shardmesh.comm.spawn import spawn
+from shardmesh.comm.transports.base import DeviceType
+
+__all__ = [
+    "CommunicationConfig",
+    "DeviceType",
+    "Group",
+    "Handle",
+    "RankLocal",
+    "Record",
+    "ReduceOp",
+    "backends",
+    "init",
+    "observe",
+    "record",
+    "register_backend",
+    "shutdown",
+    "spawn",
+    "world",
+]

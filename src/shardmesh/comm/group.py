@@ -1,0 +1,440 @@
+"""A group of ranks and its operations."""
+
+import operator
+import pickle
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardmesh.comm import messages, plans, registry
+from shardmesh.comm.calls import Call, ReduceOp, describe
+from shardmesh.comm.channel import CPU, Channel, wrap
+from shardmesh.comm.config import CommunicationConfig
+from shardmesh.comm.handle import Handle
+from shardmesh.comm.packing import check_outputs, check_tensors, check_writable
+from shardmesh.comm.transports.base import Members
+from shardmesh.comm.transports.simulated import is_simulated
+
+T = TypeVar("T")
+Op = ReduceOp | str
+Many = Tensor | Sequence[Tensor]
+
+
+class Group:
+    """Ranks that communicate. `init` and `spawn` give the world, and `subgroup` gives the others.
+
+    Every member must make the same collective calls in the same order, and each call is checked for that. `label`
+    says what a call is for: it is part of the check, and shows in errors and logs. With `async_op=True` a call returns
+    a `Handle`. Results carry no autograd history. Uneven splits follow `torch.tensor_split`, unless `sizes` gives each
+    rank's length. A call that takes a list of tensors returns a list, and takes lists for `sizes` and `out`.
+
+    Attributes:
+        rank: This rank within the group, or -1 for an outsider, whose calls return their input.
+        size: The number of members, or 0 for an outsider.
+        ranks: The members' ranks in the world.
+        backend: The name of the backend that was asked for, or else of the one chosen for CPU tensors.
+    """
+
+    _channel: Channel
+
+    def __init__(self, members: Members, backend: str | None) -> None:
+        self.name: str = members.name
+        self.config: CommunicationConfig = members.config
+        self.ranks: tuple[int, ...] = members.ranks
+        self.rank: int = members.rank
+        self.is_member: bool = members.rank >= 0
+        self.size: int = members.size if self.is_member else 0
+        self.backend: str = backend or members.backend
+        self._arrival: Handle[None] | None = None
+        self._writer: weakref.ref[Handle[Any]] | None = None
+        if self.is_member:
+            self._channel = Channel(members, backend)
+            self.backend = backend or self._channel.host.members.backend
+
+    def __repr__(self) -> str:
+        return f"Group({self.name!r}, rank={self.rank}, size={self.size}, backend={self.backend!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f'cannot pickle group "{self.name}": it has a meaning only in the rank that made it')
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self.is_member:
+            if kind is None:
+                self._channel.drain()
+            self._channel.close()
+
+    def close(self) -> None:
+        """Finishes this rank's asynchronous collectives, and leaves the group. Closing twice is harmless."""
+        self.__exit__(None)
+
+    @property
+    def closed(self) -> bool:
+        """Whether this rank has left the group, or an error has closed it."""
+        return self.is_member and self._channel.error is not None
+
+    # Collectives on tensors
+
+    def broadcast(self, x: Many, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+        """The root's tensor."""
+        return self._collective(plans.broadcast, x, None, label, async_op, root)
+
+    def broadcast_(self, x: Many, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+        """Overwrites `x` with the root's tensor, and returns it."""
+        return self._collective(plans.broadcast, x, x, label, async_op, root)
+
+    def all_reduce(self, x: Many, op: Op = "sum", *, label: str = "", async_op: bool = False) -> Any:
+        """The reduction, with the same bits on every rank."""
+        return self._collective(plans.all_reduce, x, None, label, async_op, op)
+
+    def all_reduce_(self, x: Many, op: Op = "sum", *, label: str = "", async_op: bool = False) -> Any:
+        """Overwrites `x` with the reduction, and returns it."""
+        return self._collective(plans.all_reduce, x, x, label, async_op, op)
+
+    def reduce(self, x: Many, op: Op = "sum", root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+        """The reduction on the root, and None elsewhere."""
+        return self._collective(plans.reduce, x, None, label, async_op, op, root, keep=self.rank == root)
+
+    def all_gather(
+        self,
+        x: Many,
+        dim: int = 0,
+        out: Many | None = None,
+        *,
+        sizes: Any = None,
+        label: str = "",
+        async_op: bool = False,
+    ) -> Any:
+        """The ranks' tensors, concatenated along `dim`. Their shapes are equal, unless `sizes` says otherwise."""
+        return self._collective(plans.all_gather, x, out, label, async_op, dim, _sizes_of_each(x, sizes))
+
+    def reduce_scatter(
+        self,
+        x: Many,
+        op: Op = "sum",
+        dim: int = 0,
+        out: Many | None = None,
+        *,
+        sizes: Any = None,
+        label: str = "",
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's part, along `dim`, of the reduction."""
+        return self._collective(plans.reduce_scatter, x, out, label, async_op, op, dim, _sizes_of_each(x, sizes))
+
+    def all_gather_list(self, x: Tensor, *, label: str = "", async_op: bool = False) -> Any:
+        """One tensor from each rank. Their shapes may differ."""
+        if not self.is_member:
+            return wrap(x, async_op)
+        check_tensors([x])
+        channel = self._channel
+
+        def run() -> list[Tensor]:
+            shapes = channel.share(Call("all_gather_list", describe(x.dtype, ["..."]), label=label), tuple(x.shape))
+            counts, flat = tuple(map(prod, shapes)), [x.detach().reshape(-1)]
+            plan = channel.plan(plans.all_gather, flat, label, 0, (counts,), "all_gather_list")
+            parts = channel.execute(plan, flat)[0].split_with_sizes(counts)
+            return [part.view(shape).data for part, shape in zip(parts, shapes)]
+
+        return channel.issue(run, x.device, async_op)
+
+    def scatter(
+        self,
+        x: Tensor | None,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        sizes: Sequence[int] | None = None,
+        label: str = "",
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's part, along `dim`, of the root's tensor. Other ranks may pass None."""
+        if not self.is_member:
+            return wrap(x, async_op)
+        channel, root, sizes = self._channel, plans.check_rank("root", root, self.size), _sizes(sizes)
+        offer = None
+        if self.rank == root:
+            (x,) = check_tensors([x], "the root of a scatter passes")
+            offer = (x.dtype, tuple(x.shape)), x.device.type
+            channel.plan(plans.scatter, [x], label, offer[0], root, dim, sizes)
+
+        def run() -> Tensor:
+            spec, device = channel.share(Call("scatter", label=label, root=root), offer)[root]
+            source = [x if offer and x is not None else torch.empty(0, dtype=spec[0], device=device)]
+            return channel.execute(channel.plan(plans.scatter, source, label, spec, root, dim, sizes), source)[0]
+
+        return channel.issue(run, CPU if x is None else x.device, async_op)
+
+    def gather(
+        self,
+        x: Tensor,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        sizes: Sequence[int] | None = None,
+        label: str = "",
+        async_op: bool = False,
+    ) -> Any:
+        """The inverse of `scatter`: the concatenated parts on the root, and None elsewhere."""
+        if not self.is_member:
+            return wrap(x, async_op)
+        channel, root, sizes = self._channel, plans.check_rank("root", root, self.size), _sizes(sizes)
+        dim = plans.check_dim(dim, check_tensors([x])[0].shape)
+
+        def run() -> Tensor | None:
+            lengths = sizes or self._lengths(Call("gather", label=label, root=root), x, dim, "sizes")
+            (whole,) = channel.execute(channel.plan(plans.gather, [x], label, root, dim, lengths), [x])
+            return whole if self.rank == root else None
+
+        return channel.issue(run, x.device, async_op)
+
+    def all_to_all(
+        self,
+        x: Tensor,
+        split_dim: int = 0,
+        concat_dim: int = 0,
+        *,
+        split_sizes: Sequence[int] | None = None,
+        concat_sizes: Sequence[int] | None = None,
+        label: str = "",
+        async_op: bool = False,
+    ) -> Any:
+        """Part `j` along `split_dim` goes to rank `j`, which concatenates what it gets along `concat_dim`.
+
+        `split_sizes[j]` is the length of the part for rank `j`, and `concat_sizes[j]` that of the part from rank `j`.
+        They may differ between ranks when the two dimensions are the same.
+        """
+        if not self.is_member:
+            return wrap(x, async_op)
+        channel, sent, received = self._channel, _sizes(split_sizes), _sizes(concat_sizes)
+        dims = [plans.check_dim(dim, check_tensors([x])[0].shape) for dim in (split_dim, concat_dim)]
+        channel.plan(plans.all_to_all, [x], label, *dims, sent, None)
+
+        def run() -> Tensor:
+            header = Call("all_to_all", label=label)
+            if dims[0] != dims[1]:
+                lengths = received or self._lengths(header, x, dims[1], "concat_sizes")
+                plan = channel.plan(plans.all_to_all, [x], label, *dims, sent, lengths)
+            elif sent or received:
+                plan = channel.plan(
+                    plans.ragged_all_to_all, [x], label, dims[0], self._table(header, x, dims[0], sent, received)
+                )
+            else:
+                plan = channel.plan(plans.all_to_all, [x], label, *dims, None, None)
+            return channel.execute(plan, [x])[0]
+
+        return channel.issue(run, x.device, async_op)
+
+    def _collective(
+        self,
+        build: Callable[..., plans.Plan],
+        x: Many,
+        out: Any,
+        label: str,
+        async_op: bool,
+        *args: Any,
+        keep: bool = True,
+    ) -> Any:
+        if not self.is_member:
+            return wrap(x, async_op)
+        channel, inputs = self._channel, check_tensors(x)
+        plan = channel.plan(build, inputs, label, *args)
+        outputs = None
+        if out is not None:
+            in_place = out is x and plan.method in ("broadcast", "all_reduce")
+            outputs = inputs if in_place else check_outputs(out, plan, inputs)
+            check_writable(outputs)
+
+        def run() -> Any:
+            results = channel.execute(plan, inputs, outputs)
+            return None if not keep else results[0] if isinstance(x, Tensor) else results
+
+        result = channel.issue(run, inputs[0].device if inputs else CPU, async_op)
+        if async_op and outputs:
+            self._writer = weakref.ref(result)
+        return result
+
+    def _lengths(self, header: Call, x: Tensor, dim: int, argument: str) -> plans.Sizes:
+        """Every rank's length along `dim`, if the ranks hold the parts that `torch.tensor_split` would give."""
+        specs = self._channel.share(header, (describe(x.dtype, x.shape), x.shape[dim] if x.ndim else 1))
+        lengths = tuple(length for _, length in specs)
+        if lengths != plans.even_sizes(sum(lengths), self.size):
+            remedy = f"The lengths along dim {dim} must be those of torch.tensor_split. For others, pass {argument}=."
+            self._channel.disagree([f"{header.text}  {text}" for text, _ in specs], remedy)
+        return lengths
+
+    def _table(self, header: Call, x: Tensor, dim: int, sent: Any, received: Any) -> tuple[plans.Sizes, ...]:
+        """The lengths that every rank sends to every other, checked against what each expects."""
+        pairs = self._channel.share(header, (sent or plans.even_sizes(x.shape[dim], self.size), received))
+        table = tuple(row for row, _ in pairs)
+        if any(expected not in (None, column) for (_, expected), column in zip(pairs, zip(*table))):
+            texts = [f"{header.text}  split_sizes={row} concat_sizes={expected}" for row, expected in pairs]
+            self._channel.disagree(texts, "concat_sizes[j] on rank i must equal split_sizes[i] on rank j.")
+        return table
+
+    # Point to point
+
+    def send(self, x: Tensor, to: int, *, label: str = "", async_op: bool = False) -> Any:
+        """Sends `x` to the rank `to`. The message is buffered, so this does not wait for the receiver."""
+        if not self.is_member:
+            return wrap(None, async_op)
+        channel, to = self._channel, self._peer("to", to)
+        check_tensors([x])
+        writer = self._writer and self._writer()
+        if x.is_cpu and (writer is None or writer._finished):
+            return wrap(messages.send(channel, x, to, label), async_op)
+        # An asynchronous call may be writing `x`, so this message, and those after it, keep their place in the order.
+        result = channel.issue(lambda: messages.send(channel, x, to, label), x.device, async_op)
+        if async_op and x.is_cpu:
+            self._writer = weakref.ref(result)
+        return result
+
+    def recv(self, source: int, *, label: str = "", async_op: bool = False) -> Any:
+        """The next tensor that the rank `source` has sent."""
+        if not self.is_member:
+            return wrap(None, async_op)
+        channel, source = self._channel, self._peer("source", source)
+        inbox = channel.inbox(source)
+        gpu = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        return (inbox.submit if async_op else inbox.run)(lambda: messages.recv(channel, source, label, gpu))
+
+    def _peer(self, what: str, rank: int) -> int:
+        if rank == self.rank:
+            raise ValueError(f"{what}={rank} is this rank itself: a message needs another rank")
+        return plans.check_rank(what, rank, self.size)
+
+    # Control
+
+    def barrier(self, *, label: str = "", async_op: bool = False) -> Any:
+        """Waits until every rank has arrived."""
+        if not self.is_member:
+            return wrap(None, async_op)
+        channel, arrival = self._channel, self._arrival
+        if arrival is not None and not channel.order.is_inside():
+            self._arrival = None
+            return channel.issue(arrival.wait, CPU, async_op)
+        call = Call("barrier", label=label)
+        return channel.issue(lambda: channel.perform(call, channel.host.barrier, call), CPU, async_op)
+
+    def try_barrier(self, timeout: float, *, label: str = "") -> bool:
+        """Whether every rank arrived within `timeout` seconds.
+
+        After False this rank's arrival stands, and its next barrier call goes on waiting for the same barrier.
+        """
+        if not timeout >= 0:
+            raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
+        if not self.is_member:
+            return True
+        if self._arrival is None:
+            self._arrival = self.barrier(label=label, async_op=True)
+            self._channel.host.patient_until = float("inf")
+            timeout = max(timeout, 0.02)  # The progress thread needs a moment to arrive and look.
+        if not self._arrival.try_wait(timeout):
+            return False
+        self._arrival, self._channel.host.patient_until = None, 0.0
+        return True
+
+    def agree(self, value: str, label: str = "") -> None:
+        """A barrier that raises RankMismatchError, showing each rank's `value`, unless all are equal."""
+        if self.is_member:
+            channel, call = self._channel, Call("agree", str(value), label=label)
+            channel.issue(lambda: channel.perform(call, channel.host.barrier, call))
+
+    def all_gather_object(self, obj: T, *, label: str = "", async_op: bool = False) -> Any:
+        """A list with every rank's `obj`. Objects are pickled, so this is for control data among trusted ranks."""
+        return self._objects(Call("all_gather_object", label=label), obj, None, async_op)
+
+    def broadcast_object(self, obj: T, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+        """The root's `obj`, pickled."""
+        root = plans.check_rank("root", root, self.size) if self.is_member else root
+        return self._objects(Call("broadcast_object", label=label, root=root), obj, root, async_op)
+
+    def _objects(self, call: Call, obj: Any, root: int | None, async_op: bool) -> Any:
+        if not self.is_member:
+            return wrap(obj, async_op)
+        channel, data = self._channel, pickle.dumps(obj) if root in (None, self.rank) else b""
+
+        def run() -> Any:
+            start = time.perf_counter()
+            items = channel.share(call, data)
+            channel.report(call.name, call.label, sum(map(len, items)), start)
+            return list(map(pickle.loads, items)) if root is None else pickle.loads(items[root])
+
+        return channel.issue(run, CPU, async_op)
+
+    def submit(self, fn: Callable[[], T], device: torch.device | str = CPU) -> Handle[T]:
+        """Runs `fn()` in the group's order, on its progress thread, in the caller's grad mode.
+
+        `fn` may make blocking calls on this group, and on groups that only such functions use. For a GPU, `fn` runs
+        at once under a communication stream, and `wait` orders the current stream after it. The handle keeps `fn`,
+        and so the tensors that it holds, alive for as long as the stream may use them.
+        """
+        if not self.is_member:
+            return Handle.completed(fn())
+        handle = self._channel.issue(fn, torch.device(device), async_op=True)
+        self._writer = weakref.ref(handle)
+        return handle
+
+    def shared_buffer(self, nbytes: int, *, label: str = "") -> Tensor | None:
+        """A zeroed uint8 tensor that is the same memory on every member, or None on all if they cannot share memory.
+
+        The memory lasts for as long as a tensor views it, even after the group closes.
+        """
+        if operator.index(nbytes) < 0:
+            raise ValueError(f"nbytes must be zero or more, not {nbytes}")
+        if not self.is_member:
+            return None
+        channel, call = self._channel, Call("shared_buffer", f"{nbytes} bytes", label=label)
+        return channel.issue(lambda: channel.perform(call, channel.host.shared_buffer, call, nbytes))
+
+    # New groups
+
+    def subgroup(self, ranks: Iterable[int], *, name: str | None = None, backend: str | None = None) -> "Group":
+        """The group of `ranks`, which are ranks of this group, in that order. Every rank calls this."""
+        return self.split([ranks], name=name, backend=backend)
+
+    def split(self, parts: Iterable[Iterable[int]], *, name: str | None = None, backend: str | None = None) -> "Group":
+        """Makes many disjoint subgroups in one step, and returns this rank's. Every rank passes the same `parts`."""
+        if not self.is_member:
+            return self
+        lists = [list(map(operator.index, part)) for part in parts]
+        listed = [rank for part in lists for rank in part]
+        if not lists or not all(lists) or len(set(listed)) < len(listed):
+            raise ValueError(f"a subgroup needs at least one rank, and no rank may appear twice; got {lists}")
+        for rank in (min(listed), max(listed)):
+            plans.check_rank("rank", rank, self.size)
+        own = next((part for part in lists if self.rank in part), lists[0] if len(lists) == 1 else [])
+        channel, backend = self._channel, registry.resolve(backend) or self._channel.requested
+        call = Call("subgroup", ", ".join(map(str, lists)), label=name or "")
+        name = name or f"{self.name}{own}"
+
+        def run() -> Group:
+            channel.guard(channel.host.barrier, call)
+            if is_simulated():  # These ranks need no exchanges to find each other.
+                return Group(channel.child().select(own, name=name, backend=self.backend), backend)
+            with channel.child().among(own, name=name, backend=self.backend) as members:
+                return Group(members, backend)
+
+        return channel.issue(run)
+
+    def duplicate(self, name: str) -> "Group":
+        """A new group of the same members, with an order of its own."""
+        return self.split([range(self.size)], name=name)
+
+
+def _sizes(sizes: Iterable[int] | None) -> plans.Sizes | None:
+    return None if sizes is None else tuple(map(operator.index, sizes))
+
+
+def _sizes_of_each(x: Many, sizes: Any) -> tuple[plans.Sizes | None, ...] | None:
+    return None if sizes is None else tuple(map(_sizes, [sizes] if isinstance(x, Tensor) else sizes))

@@ -1,0 +1,101 @@
+"""Between the tensors that callers pass and the contiguous, separate runs of memory that transports take."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.comm.calls import describe
+from shardmesh.comm.plans import Cut, Plan
+
+
+def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:
+    """A tensor, or a list of tensors on one device, as a list."""
+    tensors = list(value) if isinstance(value, list | tuple) else [value]
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{what} tensors, not {type(x).__name__}")
+        if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{what} plain tensors, not {type(x).__name__}: pass its local data, as from to_local()")
+        if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+            raise TypeError(f"{what} dense tensors: convert a sparse, nested or quantized one first")
+        if not (x.data_ptr() or x.is_meta or x.numel() == 0):
+            raise ValueError(f"{what} tensors with data, but the storage of {describe(x.dtype, x.shape)} was freed")
+        if x.device != tensors[0].device:
+            raise ValueError(f"{what} tensors on one device, not on {tensors[0].device} and {x.device}")
+    return tensors
+
+
+def check_outputs(out: Any, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+    outputs = check_tensors(out, "out takes")
+    if len(outputs) != len(inputs):
+        raise ValueError(f"out has {len(outputs)} tensors for {len(inputs)} inputs")
+    for output, shape, x in zip(outputs, plan.shapes, inputs):
+        if output.shape != shape or output.dtype != x.dtype or output.device != x.device:
+            raise ValueError(
+                f"out is {describe(output.dtype, output.shape)} on {output.device}, "
+                f"but {plan.call.name} gives {describe(x.dtype, shape)} on {x.device}"
+            )
+    return outputs
+
+
+def check_writable(tensors: Sequence[Tensor]) -> None:
+    for x in tensors:
+        if not x.is_contiguous() and any(stride == 0 and length > 1 for stride, length in zip(x.stride(), x.shape)):
+            raise ValueError("cannot write to an expanded tensor, whose elements share memory: clone() it first")
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.is_contiguous() and not x.is_conj() and not x.is_neg()
+
+
+def pack(x: Tensor, cut: Cut = None) -> Tensor:
+    """The values of `x` in one run of memory, with the ranks' parts one after another."""
+    if cut is None:
+        return x if _is_dense(x) else torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+    packed = torch.empty(x.numel(), dtype=x.dtype, device=x.device)
+    for run, part in _runs(packed, x, cut):
+        run.copy_(part)
+    return packed
+
+
+def _runs(packed: Tensor, whole: Tensor, cut: tuple[int, tuple[int, ...]]) -> list[tuple[Tensor, Tensor]]:
+    parts = whole.split_with_sizes(cut[1], cut[0])
+    runs = packed.view(-1).split_with_sizes([prod(part.shape) for part in parts])
+    return [(run.view(part.shape), part) for run, part in zip(runs, parts)]
+
+
+def unpack(packed: Tensor, output: Tensor, cut: Cut) -> None:
+    for run, part in [(packed, output)] if cut is None else _runs(packed, output, cut):
+        part.copy_(run)
+
+
+def landing(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], fresh: bool) -> list[Tensor]:
+    """Where the transport should write: the outputs themselves, or stand-ins for those that it could not take."""
+    direct = [cut is None and (fresh or _is_dense(output)) for output, cut in zip(outputs, plan.joins)]
+    if not fresh and _overlap(plan, rank, sources, outputs, direct):
+        direct = [False] * len(outputs)
+    return [x if ok else torch.empty(x.shape, dtype=x.dtype, device=x.device) for x, ok in zip(outputs, direct)]
+
+
+def _overlap(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], direct: list[bool]) -> bool:
+    """Whether an output shares memory with another tensor, other than in the ways that transports allow."""
+    spans = []
+    for index, (source, output) in enumerate(zip(sources, outputs)):
+        start, written = source.data_ptr(), output.data_ptr()
+        if direct[index]:
+            spans.append((written, output.nbytes, True))
+            if plan.method == "all_gather":
+                written += sum(plan.call.counts[index][:rank]) * source.itemsize
+            if start == written and plan.method in ("all_gather", "all_reduce", "broadcast"):
+                continue
+        spans.append((start, source.nbytes, False))
+    any_end = written_end = 0
+    for start, nbytes, is_written in sorted(spans):
+        if nbytes and start < (any_end if is_written else written_end):
+            return True
+        any_end = max(any_end, start + nbytes)
+        written_end = max(written_end, start + nbytes) if is_written else written_end
+    return False

@@ -1,0 +1,222 @@
+"""Running a function on local ranks."""
+
+import operator
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+import psutil
+import torch.distributed as dist
+
+from shardmesh.comm import job, registry
+from shardmesh.comm.config import CommunicationConfig
+from shardmesh.comm.group import Group
+from shardmesh.comm.transports.base import Members
+from shardmesh.comm.transports.simulated import Simulator
+from shardmesh.errors import CommunicationError, PeerLostError
+
+T = TypeVar("T")
+
+_GRACE = 3.0
+"""Seconds that the other ranks get to notice a failure and clean up."""
+
+
+def spawn(
+    fn: Callable[..., T],
+    size: int,
+    *args: Any,
+    backend: str | None = None,
+    config: CommunicationConfig | None = None,
+) -> list[T]:
+    """Runs `fn(world, *args)` on `size` local ranks, and returns their results in rank order.
+
+    The ranks are new processes that share this machine's cores, or threads with `backend="simulated"`. `fn` may be a
+    closure, or defined in a notebook. If a rank raises, its exception is raised here, and no rank is left running.
+    """
+    if not callable(fn):
+        raise TypeError(f"spawn takes the function first, then the number of ranks; got {fn!r}")
+    if operator.index(size) < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
+    backend, config = registry.resolve(backend), job.check_config(config)
+    if backend == "simulated":
+        return _simulate(fn, size, args, config)
+    task = pickle_task(fn, args, backend, config)
+    with Processes(size) as processes:
+        return processes.run(task, size)
+
+
+def run_rank(join: Callable[[], Group], fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    try:
+        result = fn(join(), *args)
+        job.shutdown()
+        return result
+    finally:
+        job.leave(drain=False)
+
+
+def _first_cause(errors: dict[int, BaseException]) -> BaseException:
+    """The earliest error that is not merely the echo of another rank's."""
+    return min(errors.values(), key=lambda e: isinstance(e, CommunicationError) + isinstance(e, PeerLostError))
+
+
+def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: CommunicationConfig) -> list[T]:
+    results: dict[int, T] = {}
+    errors: dict[int, BaseException] = {}
+    ranks, store = tuple(range(size)), dist.HashStore()
+
+    def main(rank: int) -> None:
+        members = Members("world", rank, ranks, config, "world", store, exchange=lambda value: [value])
+        try:
+            results[rank] = run_rank(lambda: job.enter(Group(members, "simulated")), fn, args)
+        except BaseException as error:
+            error.add_note(f"Raised on rank {rank} of {size}.")
+            errors[rank] = error
+
+    Simulator(size).run(main)
+    if errors:
+        raise _first_cause(errors)
+    return [results[rank] for rank in ranks]
+
+
+def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...], backend: str | None, config: Any) -> bytes:
+    try:
+        return cloudpickle.dumps((fn, args, backend, config, registry.added_backends()))
+    except Exception as error:
+        error.add_note("spawn pickles its function and arguments. Make what cannot be pickled inside the function.")
+        raise
+
+
+class RankTraceback(Exception):
+    """The traceback of an exception in another process."""
+
+
+@dataclass
+class Failure:
+    """An exception on its way from a rank to the caller of `spawn`."""
+
+    pickled: bytes
+    summary: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        pickled = b""
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        return cls(pickled, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+    def rebuild(self, rank: int) -> BaseException:
+        try:
+            error = pickle.loads(self.pickled)
+        except Exception:
+            error = RuntimeError(self.summary)
+        error.__cause__ = RankTraceback(f"on rank {rank}\n{self.trace.rstrip()}")
+        return error
+
+
+class Processes:
+    """Local processes that can run one job after another.
+
+    A launcher imports PyTorch once and forks the ranks. It reports their exits, and kills them when its connection
+    to this process closes, so they cannot outlive it.
+    """
+
+    def __init__(self, size: int, threads: int | None = None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = min(cores, psutil.cpu_count(logical=False) or cores)
+        share = str(threads or os.environ.get("OMP_NUM_THREADS") or max(1, cores // size))
+        ours, theirs = zip(*(Pipe() for _ in range(size + 1)))
+        self._control, *self._ranks = ours
+        descriptors = [connection.fileno() for connection in theirs]
+        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; main({descriptors})"
+        self._launcher = subprocess.Popen(
+            [sys.executable, "-c", code, *sys.argv[1:]],
+            pass_fds=descriptors,
+            env=os.environ | {"OMP_NUM_THREADS": share},
+        )
+        for connection in theirs:
+            connection.close()
+        self.reusable = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, task: bytes, size: int) -> list[Any]:
+        """Runs a task from `pickle_task` on the first `size` processes."""
+        self.reusable = False
+        with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+            port = listener.getsockname()[1]
+            store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+        for connection in self._ranks[:size]:
+            with suppress(ConnectionError):  # The launcher will tell how the rank died.
+                connection.send((port, size, os.getcwd()))
+                connection.send_bytes(task)
+        results, errors = self._collect(size)
+        del store
+        if errors:
+            raise _first_cause(errors)
+        return [results[rank] for rank in range(size)]
+
+    def _collect(self, size: int) -> tuple[dict[int, Any], dict[int, BaseException]]:
+        results: dict[int, Any] = {}
+        errors: dict[int, BaseException] = {}
+        deaths: dict[int, BaseException] = {}
+        listening: dict[Connection, int] = {connection: rank for rank, connection in enumerate(self._ranks[:size])}
+        deadline = None
+        while len(results) + len(errors) + len(deaths) < size:
+            if deadline is None and (errors or deaths):
+                deadline = time.monotonic() + _GRACE
+            ready = wait([*listening, self._control], deadline and max(0, deadline - time.monotonic()))
+            if not ready:
+                break
+            if connection := next((c for c in listening if c in ready), None):  # A rank's result comes before its exit.
+                rank = listening.pop(connection)
+                with suppress(EOFError, OSError):
+                    value = connection.recv()
+                    if isinstance(value, Failure):
+                        errors[rank] = value.rebuild(rank)
+                    else:
+                        results[rank] = value
+                continue
+            try:
+                rank, how = self._control.recv()
+            except (EOFError, OSError):
+                raise CommunicationError("the process that launches the ranks died; see its output") from None
+            if rank not in results and rank not in errors:
+                deaths[rank] = PeerLostError(f"rank {rank} of {size} {how} before it returned", peer=rank)
+        else:
+            self.reusable = not deaths
+        return results, deaths | errors
+
+    def close(self) -> None:
+        """Ends the processes: idle ones in their own time, busy ones at once."""
+        family = []
+        with suppress(psutil.Error):
+            family = psutil.Process(self._launcher.pid).children(recursive=True)
+        try:
+            for connection in self._ranks:
+                connection.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._launcher.wait(10 if self.reusable else 0.3)
+        finally:
+            self._control.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._launcher.wait(1)
+            self._launcher.kill()
+            self._launcher.wait()
+            for process in family:
+                with suppress(psutil.Error):
+                    process.kill()

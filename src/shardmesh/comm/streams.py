@@ -1,0 +1,78 @@
+"""Asynchronous calls on GPU tensors, which a stream carries instead of a thread."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from shardmesh.comm.handle import Handle
+
+T = TypeVar("T")
+
+
+class StreamHandle(Handle[T]):
+    """Work that is queued on a communication stream. `wait` orders the current stream after it, and never blocks."""
+
+    def __init__(self, value: T, fn: Callable[[], T], stream: torch.cuda.Stream, origin: torch.cuda.Stream) -> None:
+        super().__init__()
+        self._value, self._device, self._origin = value, stream.device, origin
+        # The inputs, which `fn` holds, belong to `origin`: freed early, they would be reused while still being read.
+        self._inputs: object = fn
+        self._end = stream.record_event()
+        self._finish()
+
+    def done(self) -> bool:
+        return self._end.query()
+
+    def wait(self) -> T:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(self._end)
+        _record(self._value, stream)
+        if stream == self._origin:
+            self._inputs = None
+        return self._value
+
+    def try_wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not self.done():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(1e-4)
+        self.wait()
+        return True
+
+
+def _record(value: Any, stream: torch.cuda.Stream) -> None:
+    """Tells the allocator that results, which the communication stream allocated, are now used on `stream`."""
+    if isinstance(value, torch.Tensor):
+        if value.is_cuda:
+            value.record_stream(stream)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _record(item, stream)
+
+
+class CommunicationStream:
+    """One group's stream on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._running: deque[StreamHandle[Any]] = deque()
+
+    def launch(self, fn: Callable[[], T]) -> Handle[T]:
+        origin = torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(origin)
+        with torch.cuda.stream(self._stream):
+            handle = StreamHandle(fn(), fn, self._stream, origin)
+        self._running = deque(old for old in self._running if old._inputs is not None and not old.done())
+        self._running.append(handle)
+        return handle
+
+    def join(self) -> None:
+        """Orders the current stream after everything launched so far."""
+        stream = torch.cuda.current_stream(self._stream.device)
+        if stream != self._stream:
+            stream.wait_stream(self._stream)
+            self._running = deque(handle for handle in self._running if handle._origin != stream)

@@ -1,0 +1,1 @@
+"""The ways to move bytes between ranks. `base.py` says what each must do."""

@@ -1,0 +1,44 @@
+"""Fixtures that run a function on several ranks."""
+
+import pytest
+import torch
+
+import shardmesh as sm
+from shardmesh.comm.spawn import Processes, pickle_task
+
+POOL_SIZE = 4
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(fn, size, *args, backend="simulated", config=None)` returns each rank's `fn(world, *args)`.
+
+    Real ranks come from one pool of processes, with a new world for each call. The pool is replaced when a test
+    kills one of them or leaves one stuck.
+    """
+    pool = None
+
+    def run(fn, size, *args, backend="simulated", config=None):
+        nonlocal pool
+        config = config or sm.CommunicationConfig(timeout=60)
+        if backend == "simulated" or size > POOL_SIZE:
+            return sm.spawn(fn, size, *args, backend=backend, config=config)
+        task = pickle_task(fn, args, backend, config)
+        pool = pool or Processes(POOL_SIZE, threads=1)
+        try:
+            return pool.run(task, size)
+        finally:
+            if not pool.reusable:
+                pool.close()
+                pool = None
+
+    yield run
+    if pool:
+        pool.close()

@@ -4,7 +4,7 @@ from shardmesh.comm.calls import ReduceOp
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
 from shardmesh.comm.handle import Handle
-from shardmesh.comm.job import init, shutdown, world
+from shardmesh.comm.job import device, init, shutdown, world
 from shardmesh.comm.observe import Record, observe, record
 from shardmesh.comm.registry import backends, register_backend
 from shardmesh.comm.runtime import RankLocal
@@ -20,6 +20,7 @@ __all__ = [
     "Record",
     "ReduceOp",
     "backends",
+    "device",
     "init",
     "observe",
     "record",

@@ -36,7 +36,7 @@ class Call:
         text: The call in words, which ranks exchange only after their digests differed.
         counts: Element counts, the same on every rank; each method of `Transport` says what they mean.
         nbytes: The size of the whole payload, the same on every rank: the larger of input and output.
-        cache: The transport's own, for whatever it works out from this signature.
+        cache: Where transports keep whatever they work out from this signature, each under keys of its own.
     """
 
     __slots__ = ("cache", "counts", "digest", "label", "name", "nbytes", "op", "root", "text")
@@ -54,7 +54,7 @@ class Call:
     ) -> None:
         self.name, self.label, self.counts, self.nbytes = name, label, counts, nbytes
         self.op, self.root = op or ReduceOp.SUM, root or 0
-        self.cache: Any = None
+        self.cache: dict[Any, Any] = {}
         arguments = ", ".join(filter(None, (op, root is not None and f"root={root}")))
         words = (f"{name}({arguments})" if arguments else name, detail, label and f'for "{label}"')
         text = "  ".join(filter(None, words)).encode(errors="replace")

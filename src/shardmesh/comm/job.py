@@ -50,7 +50,8 @@ def init(
     else:
         rank, size = _position(rank, size)
         store = _store(rank, size, config)
-        _choose_gpu()
+        if torch.cuda.device_count() > 1 and not torch.cuda.is_initialized():
+            device()  # So that "cuda" means this rank's own GPU, unless the program has chosen already.
     return enter(connect(store, rank, size, backend, config))
 
 
@@ -59,6 +60,15 @@ def world() -> Group:
     if (group := _world.get()) is None:
         raise RuntimeError("this rank has not joined a job: call shardmesh.init() first")
     return group
+
+
+def device() -> torch.device:
+    """The device that this rank should compute on: its GPU, chosen by LOCAL_RANK and made current, or else the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if (local_rank := _integer("LOCAL_RANK")) is not None:
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def shutdown() -> None:
@@ -159,10 +169,3 @@ def _store(rank: int, size: int, config: CommunicationConfig) -> dist.Store:
         if "timed out" in str(error):
             raise CommunicationTimeoutError(message, timeout=config.timeout, missing=[0], rank=rank) from None
         raise CommunicationError(message, rank=rank) from None
-
-
-def _choose_gpu() -> None:
-    """Gives each rank of a host its own GPU, unless the program has started to use one."""
-    local_rank = _integer("LOCAL_RANK")
-    if local_rank is not None and not torch.cuda.is_initialized() and (count := torch.cuda.device_count()) > 1:
-        torch.cuda.set_device(local_rank % count)

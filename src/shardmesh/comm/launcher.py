@@ -1,5 +1,6 @@
 """The process that `spawn` starts: it forks the ranks, and outlives none of them."""
 
+import importlib
 import os
 import pickle
 import signal
@@ -15,13 +16,16 @@ import torch
 
 from shardmesh.comm import job, registry
 from shardmesh.comm.spawn import Failure, run_rank
+from shardmesh.comm.transports.shm import ShmBackend
 
 
-def main(descriptors: list[int]) -> None:
+def main(descriptors: list[int], backend: str | None) -> None:
     control, *connections = map(Connection, descriptors)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if backend in (None, "shm") and len(connections) > 1 and ShmBackend().is_available():
+        importlib.import_module("shardmesh.comm.transports.shm.transport")  # Compiled or loaded once, for all ranks.
     ranks = {}
     for rank, connection in enumerate(connections):
         if (pid := os.fork()) == 0:

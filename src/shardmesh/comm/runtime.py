@@ -26,6 +26,7 @@ class Worker:
 
     @staticmethod
     def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+        current.in_background = True
         while job := jobs.get():
             job()
             del job
@@ -54,6 +55,7 @@ class Runtime:
 
 class _Current(threading.local):
     runtime = Runtime()
+    in_background = False
 
 
 current = _Current()

@@ -51,7 +51,7 @@ def spawn(
     if backend == "simulated":
         return _simulate(fn, size, args, config)
     task = pickle_task(fn, args, backend, config)
-    with Processes(size) as processes:
+    with Processes(size, backend) as processes:
         return processes.run(task, size)
 
 
@@ -131,14 +131,14 @@ class Processes:
     to this process closes, so they cannot outlive it.
     """
 
-    def __init__(self, size: int, threads: int | None = None) -> None:
+    def __init__(self, size: int, backend: str | None = None, threads: int | None = None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         cores = min(cores, psutil.cpu_count(logical=False) or cores)
         share = str(threads or os.environ.get("OMP_NUM_THREADS") or max(1, cores // size))
         ours, theirs = zip(*(Pipe() for _ in range(size + 1)))
         self._control, *self._ranks = ours
         descriptors = [connection.fileno() for connection in theirs]
-        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; main({descriptors})"
+        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; main({descriptors}, {backend!r})"
         self._launcher = subprocess.Popen(
             [sys.executable, "-c", code, *sys.argv[1:]],
             pass_fds=descriptors,

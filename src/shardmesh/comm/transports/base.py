@@ -1,5 +1,6 @@
 """What a transport must do, and what a backend gives to make one."""
 
+import copy
 import dataclasses
 import time
 from abc import ABC, abstractmethod
@@ -182,8 +183,16 @@ class Transport(ABC):
 
     def lost(self, peer: int, how: str = "died or exited") -> PeerLostError:
         """The error for a peer that will never come."""
-        message = f"{self._name([peer])} {how} while rank {self.rank} needed it. Its own output may tell why."
+        message = f"{self._name([peer])} {how} while others needed it. Its own output may tell why."
         return PeerLostError(message, peer=peer, **self._origin())
+
+    def blame(self, peer: int, cause: CommunicationError | None) -> CommunicationError:
+        """The error for a peer that closed the group with `cause`. A cause that concerns all ranks is passed on."""
+        if not isinstance(cause, PeerLostError | CommunicationTimeoutError | RankMismatchError):
+            return self.lost(peer, "closed the group or exited")
+        error = copy.copy(cause)
+        error.rank = self.rank
+        return error
 
     def closed(self, why: str = "") -> CommunicationError:
         """The error for a call on a group that this rank has closed."""

@@ -16,7 +16,7 @@ from shardmesh.comm.calls import Call, fold
 from shardmesh.comm.runtime import Runtime, current
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
-from shardmesh.errors import CommunicationError, PeerLostError
+from shardmesh.errors import CommunicationError
 
 
 def _get_random_state() -> tuple[Any, ...]:
@@ -259,12 +259,7 @@ class SimulatedTransport(Transport):
                 raise self._blame(peer)
 
     def _blame(self, peer: int) -> CommunicationError:
-        cause = self._meeting.gone[peer]
-        if peer == self.rank:
-            return self.closed()
-        if isinstance(cause, PeerLostError) and cause.peer is not None:
-            peer = cause.peer
-        return self.lost(peer, "left")
+        return self.closed() if peer == self.rank else self.blame(peer, self._meeting.gone[peer])
 
     def barrier(self, call: Call) -> None:
         self._meet(call)

@@ -1,0 +1,228 @@
+"""The compiled loop that runs a program, and the waiting.
+
+A collective is a number of steps. In each a rank fills its slot, raises the slot's flag to the step's number, waits for
+every other flag, and reads the other slots. A rank has two slots and uses them in turn: nobody can fill a slot again
+before all have raised the next flag, which they do only after reading.
+
+A slot starts with the flag and the call's digest, so the check costs no further cache line.
+"""
+
+from shardmesh.comm.transports.shm.native import (
+    SYS_FUTEX,
+    call,
+    clock_gettime,
+    compiled,
+    fence,
+    fetch_add,
+    fetch_or,
+    inline,
+    load_acquire,
+    memcpy,
+    pause,
+    process_vm_readv,
+    sched_getcpu,
+    sched_yield,
+    scratch,
+    store_release,
+    syscall,
+    words,
+)
+
+# The shared segment starts with the bell, a futex whose lowest bit says that someone sleeps, and each rank's last core.
+CORES = 128
+SLOT_HEADER = 16
+SLOT_BYTES = 2**20
+SLOT_STRIDE = SLOT_BYTES + 4096 + 256
+
+# The words of a rank's private state.
+(RANK, SIZE, SEGMENT, SLOTS, PIDS, SOURCES, FOLD, STEP, SEQUENCE, PROGRAM, ADDRESSES, ROUND, POSTED, FIRST_PUT,
+ FIRST_TAKE, STATE_WORDS) = range(16)  # fmt: skip
+
+# The words of a program: a header, then the rows to run before each flag, then those to run after.
+DIGEST, ROUNDS, CHUNK, PUTS, ROWS, HEADER_WORDS = range(6)
+OP, START, LENGTH, SOURCE, SOURCE_OFFSET, TARGET, TARGET_OFFSET, LANE, ARGUMENT, FORWARD, ROW_WORDS = range(11)
+PUT, PUT_ADDRESS, GET, COPY, REDUCE, READ = range(6)
+
+DONE, WAITING, MISMATCH, UNREADABLE = range(4)
+
+# How to wait. A caller that holds the GIL never sleeps. A progress thread leaves the core to the computation.
+HOLDING_GIL, FOREGROUND, BACKGROUND, ASLEEP = range(4)
+_PATIENCE_NS = (50_000, 300_000, 20_000, 0)
+_YIELD_AFTER_NS = 10_000
+_NAP_NS = 50_000_000
+_FUTEX_WAIT, _FUTEX_WAKE, _CLOCK_MONOTONIC = 0, 1, 1
+
+
+@inline
+def _now() -> int:
+    time = scratch(0)
+    clock_gettime(_CLOCK_MONOTONIC, time)
+    return words(time)[0] * 1_000_000_000 + words(time)[1]
+
+
+@inline
+def _ring(bell: int) -> None:
+    """Wakes the sleepers. Either this sees a sleeper's mark, or that sleeper sees what was stored before."""
+    fence(0)
+    if load_acquire(bell) & 1:
+        fetch_add(bell, 1)
+        syscall(SYS_FUTEX, bell, _FUTEX_WAKE, 2**31 - 1, 0, 0, 0)
+
+
+@inline
+def _reached(flags: int, count: int, value: int) -> bool:
+    rank = 0
+    while rank < count and load_acquire(flags + rank * 2 * SLOT_STRIDE) >= value:
+        rank += 1
+    return rank == count
+
+
+@inline
+def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: int) -> bool:
+    """Whether `count` flags reached `value`, within the manner's patience and one nap."""
+    start = spins = 0
+    while not _reached(flags, count, value):
+        in_the_way = False  # Spinning is pointless while a rank that we wait for needs this very core.
+        for rank in range(count):
+            if words(segment + CORES)[rank] == core and load_acquire(flags + rank * 2 * SLOT_STRIDE) < value:
+                in_the_way = True
+        spins += 1
+        if in_the_way or spins % 32 == 0:
+            now = _now()
+            start = start or now
+            if now - start >= _PATIENCE_NS[manner]:
+                if manner != HOLDING_GIL:
+                    _nap(segment, flags, count, value)
+                return _reached(flags, count, value)
+            if in_the_way or (manner != BACKGROUND and now - start > _YIELD_AFTER_NS):
+                sched_yield()
+        else:
+            pause(0)
+    return True
+
+
+@inline
+def _nap(bell: int, flags: int, count: int, value: int) -> None:
+    marked = fetch_or(bell, 1) | 1
+    fence(0)
+    if not _reached(flags, count, value):
+        timeout = scratch(0)
+        words(timeout)[0], words(timeout)[1] = 0, _NAP_NS
+        syscall(SYS_FUTEX, bell, _FUTEX_WAIT, marked & 0xFFFFFFFF, timeout, 0, 0)
+
+
+@inline
+def _read(pid: int, target: int, source: int, nbytes: int) -> bool:
+    """Copies from another process."""
+    vectors = scratch(0)
+    while nbytes > 0:
+        words(vectors)[0], words(vectors)[1], words(vectors)[2], words(vectors)[3] = target, nbytes, source, nbytes
+        count = process_vm_readv(pid, vectors, 1, vectors + 16, 1, 0)
+        if count <= 0:
+            return False
+        target, source, nbytes = target + count, source + count, nbytes - count
+    return True
+
+
+@inline
+def _run_rows(address: int, cursor: int, stop: int) -> bool:
+    """Runs the part of each row that falls in this round's chunk. Rows are sorted by where they start."""
+    state = words(address)
+    program, addresses = words(state[PROGRAM]), words(state[ADDRESSES])
+    low = state[ROUND] * program[CHUNK]
+    high = low + program[CHUNK]
+    slots = state[SLOTS] + (state[STEP] & 1) * SLOT_STRIDE
+    own = state[RANK] * 2 * SLOT_STRIDE
+    for index in range(state[cursor], stop):
+        row = words(state[PROGRAM] + 8 * (HEADER_WORDS + index * ROW_WORDS))
+        if row[START] >= high:
+            break
+        end = row[START] + row[LENGTH]
+        if end <= high and index == state[cursor]:
+            state[cursor] += 1
+        begin = max(row[START], low)
+        nbytes = min(end, high) - begin
+        if nbytes <= 0:
+            continue
+        source = addresses[row[SOURCE]] + row[SOURCE_OFFSET] + begin - row[START]
+        target = addresses[row[TARGET]] + row[TARGET_OFFSET] + begin - row[START]
+        lane = slots + row[LANE] + begin - low
+        op = row[OP]
+        if op == PUT:
+            memcpy(lane + own, source, nbytes)
+        elif op == GET:
+            memcpy(target, lane + row[ARGUMENT] * 2 * SLOT_STRIDE, nbytes)
+        elif op == REDUCE:
+            sources = words(state[SOURCES])
+            for rank in range(state[SIZE]):
+                sources[rank] = lane + rank * 2 * SLOT_STRIDE
+            sources[state[RANK]] = source
+            forward = 0
+            if row[FORWARD]:  # The other slot is free: all have raised this step's flag.
+                forward = state[SLOTS] + (~state[STEP] & 1) * SLOT_STRIDE + own + row[FORWARD] + begin - low
+            call(state[FOLD], row[ARGUMENT], target, forward, state[SOURCES], state[SIZE], nbytes)
+        elif op == COPY:
+            if target != source:
+                memcpy(target, source, nbytes)
+        elif op == PUT_ADDRESS:
+            words(slots + own + row[LANE])[0] = source
+        else:
+            remote = words(slots + row[ARGUMENT] * 2 * SLOT_STRIDE + row[LANE])[0] + row[SOURCE_OFFSET]
+            if not _read(words(state[PIDS])[row[ARGUMENT]], target, remote, nbytes):
+                return False
+    return True
+
+
+@compiled(3)
+def run(address: int, program_address: int, manner: int) -> int:
+    """Starts a program, or goes on with the last one if `program_address` is 0, until it is done or must wait."""
+    state = words(address)
+    if program_address:
+        state[PROGRAM], state[ROUND], state[POSTED] = program_address, 0, 0
+        state[FIRST_PUT], state[FIRST_TAKE] = 0, words(program_address)[PUTS]
+        state[SEQUENCE] += 1
+    program, segment = words(state[PROGRAM]), state[SEGMENT]
+    while state[ROUND] < program[ROUNDS]:
+        core = sched_getcpu()
+        if words(segment + CORES)[state[RANK]] != core:
+            words(segment + CORES)[state[RANK]] = core
+        if not state[POSTED]:
+            state[STEP] += 1
+            _run_rows(address, FIRST_PUT, program[PUTS])
+        flags = state[SLOTS] + (state[STEP] & 1) * SLOT_STRIDE
+        if not state[POSTED]:
+            flag = flags + state[RANK] * 2 * SLOT_STRIDE
+            words(flag)[1] = program[DIGEST]
+            store_release(flag, state[STEP])
+            state[POSTED] = 1
+        if not _wait(segment, flags, state[SIZE], state[STEP], manner, core):
+            return WAITING
+        _ring(segment)
+        for rank in range(state[SIZE]):
+            if words(flags + rank * 2 * SLOT_STRIDE)[1] != program[DIGEST]:
+                return MISMATCH
+        if not _run_rows(address, FIRST_TAKE, program[ROWS]):
+            return UNREADABLE
+        state[POSTED] = 0
+        state[ROUND] += 1
+        manner = FOREGROUND if manner == ASLEEP else manner
+    return DONE
+
+
+@compiled(4)
+def await_word(segment: int, address: int, value: int, manner: int) -> int:
+    """Whether the word at `address` reached `value`. If so, what was stored before it can be read."""
+    return _wait(segment, address, 1, value, manner, -1)
+
+
+@compiled(3)
+def publish(segment: int, address: int, value: int) -> int:
+    """Stores a word after everything that was stored before, and wakes the sleepers."""
+    store_release(address, value)
+    _ring(segment)
+    return 0
+
+
+@compiled(4)
+def read_process(pid: int, target: int, source: int, nbytes: int) -> int:
+    return _read(pid, target, source, nbytes)

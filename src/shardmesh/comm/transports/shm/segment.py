@@ -1,0 +1,55 @@
+"""Anonymous memory that the ranks of one host map together. It has no name to clash, and nothing to leave behind."""
+
+import os
+import secrets
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def host_key() -> str:
+    """Equal for ranks that may be able to share memory: those of one user, on one kernel, in the same namespaces.
+
+    Ranks watch each other by process id, and a network namespace is a host as far as the job can tell.
+    """
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return " ".join(
+            [boot.strip(), *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")), str(os.geteuid())]
+        )
+    except OSError:
+        return secrets.token_hex(16)
+
+
+class Segment:
+    """A mapped memory file. The file stays open while this object lives, and the mapping while `tensor` does."""
+
+    def __init__(self, descriptor: int, nbytes: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        path = f"/proc/self/fd/{descriptor}"
+        self.tensor = torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
+        self.address = self.tensor.data_ptr()
+
+
+def share(rank: int, nbytes: int, exchange: Callable[[Any], list[Any]]) -> Segment | None:
+    """Zeroed memory that all ranks map, or None on all. Being able to map it is the proof that they share a host.
+
+    Only processes that may inspect the first rank, which the kernel decides, can open its file.
+    """
+    segment = offer = None
+    if rank == 0:
+        with suppress(OSError, RuntimeError):
+            name = f"shardmesh-{secrets.token_hex(16)}"
+            segment = Segment(os.memfd_create(name), nbytes)
+            offer = [f"/proc/{os.getpid()}/fd/{segment.descriptor}", name, host_key()]
+    offer = exchange(offer)[0]
+    if rank != 0 and offer is not None:
+        with suppress(OSError, RuntimeError):
+            if offer[2] == host_key() and offer[1] in os.readlink(offer[0]):
+                segment = Segment(os.open(offer[0], os.O_RDWR), nbytes)
+    return segment if all(exchange(segment is not None)) else None

@@ -1,0 +1,261 @@
+"""The shared-memory transport: it starts programs, and handles whatever keeps one from finishing."""
+
+import ctypes
+import json
+import os
+import pickle
+import secrets
+import time
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from shardmesh.comm.calls import TEXT_BYTES, Call
+from shardmesh.comm.runtime import current
+from shardmesh.comm.transports.base import Members, Tensors, Transport
+from shardmesh.comm.transports.shm import engine, kernels
+from shardmesh.comm.transports.shm.programs import Builder
+from shardmesh.comm.transports.shm.segment import Segment, share
+from shardmesh.errors import CommunicationError
+
+_PAGE = 4096
+_NOTE_BYTES = 4 * _PAGE
+_PIECE = 2**19
+"""A long message is published in pieces, so that the receiver copies while the sender does."""
+_KEPT = 2**23
+"""This much of a mailbox keeps its pages for the next message; the rest is freed as it is read."""
+_PUNCH_HOLE = 3
+
+_run, _await_word, _publish = engine.run.ctypes, engine.await_word.ctypes, engine.publish.ctypes
+_fallocate = ctypes.CDLL(None).fallocate
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+
+def _word(address: int) -> ctypes.c_int64:
+    return ctypes.c_int64.from_address(address)
+
+
+def _bytes(address: int, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * 2**48).from_address(address)).cast("B")[:nbytes]
+
+
+def _address(words: "array[int]") -> int:
+    return words.buffer_info()[0]
+
+
+class _Layout:
+    """Where things lie in a group's file. Pages cost nothing until they are touched."""
+
+    def __init__(self, size: int) -> None:
+        self.notes = -(-(engine.CORES + 8 * size) // _PAGE) * _PAGE
+        """For each rank, a word that says that it has left, then the error that made it leave."""
+        self.counters = self.notes + size * _NOTE_BYTES
+        """For each pair, three words: the bytes written, the count at which the mailbox starts, and the bytes read."""
+        self.slots = self.counters + -(-size * size * 64 // _PAGE) * _PAGE
+        self.nbytes = self.slots + size * 2 * engine.SLOT_STRIDE
+        self.mailbox_bytes = 2**62 // (size * size + 1) // _PAGE * _PAGE
+        """Mailboxes lie beyond the mapping, so a sender never has to wait for room."""
+
+
+def connect(members: Members) -> Transport | None:
+    segment = share(members.rank, _Layout(members.size).nbytes, members.exchange)
+    if segment is None:
+        return None
+    token = array("q", [secrets.randbits(63)])
+    peers = members.exchange([os.getpid(), _address(token), token[0]])
+    # Containers and Yama may refuse to let one process read another.
+    direct = all(members.exchange(all(_can_read(*peer) for peer in peers)))
+    return ShmTransport(members, segment, [pid for pid, _, _ in peers], direct)
+
+
+def _can_read(pid: int, address: int, expected: int) -> bool:
+    found = array("q", [0])
+    return bool(engine.read_process.ctypes(pid, _address(found), address, 8)) and found[0] == expected
+
+
+class ShmTransport(Transport):
+    """Every method holds the segment in a local variable, so that `close` from another thread cannot unmap it."""
+
+    def __init__(self, members: Members, segment: Segment, pids: list[int], direct: bool) -> None:
+        self.state = state = array("q", [0] * engine.STATE_WORDS)
+        super().__init__(members)
+        self._segment: Segment | None = segment
+        self._error = self.closed()
+        self._layout, self._direct = _Layout(self.size), direct
+        self._pids, self._sources = array("q", pids), array("q", pids)
+        self._processes: dict[int, psutil.Process] = {}
+        state[engine.RANK], state[engine.SIZE] = self.rank, self.size
+        state[engine.SEGMENT], state[engine.SLOTS] = segment.address, segment.address + self._layout.slots
+        state[engine.PIDS], state[engine.SOURCES] = _address(self._pids), _address(self._sources)
+        state[engine.FOLD] = kernels.fold.address
+
+    @property
+    def sequence(self) -> int:
+        return self.state[engine.SEQUENCE]
+
+    @sequence.setter
+    def sequence(self, value: int) -> None:
+        self.state[engine.SEQUENCE] = value
+
+    def barrier(self, call: Call) -> None:
+        self._move("barrier", call, (), ())
+
+    def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("broadcast", call, inputs, outputs)
+
+    def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("all_reduce", call, inputs, outputs)
+
+    def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("reduce_scatter", call, inputs, outputs)
+
+    def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("all_gather", call, inputs, outputs)
+
+    def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("all_to_all", call, inputs, outputs)
+
+    def program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":
+        key = (method, self.members.key)
+        if key not in call.cache:
+            builder = Builder(call, self.rank, self.size, inputs, self._direct)
+            getattr(builder, method)()
+            call.cache[key] = builder.assemble()
+        return call.cache[key]
+
+    def _move(self, method: str, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        segment, program = self._open(), self.program(method, call, inputs)
+        addresses = array("q", [x.data_ptr() for x in (*inputs, *outputs)])
+        self.state[engine.ADDRESSES] = _address(addresses)
+        manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
+        if status := _run(_address(self.state), _address(program), manner):
+            self.finish(segment, call, status)
+
+    def finish(self, segment: Segment, call: Call, status: int) -> None:
+        """Takes over a program that the engine could not finish."""
+        started, step = time.monotonic(), self.state[engine.STEP]
+        while status == engine.WAITING:
+            if step != self.state[engine.STEP]:
+                started, step = time.monotonic(), self.state[engine.STEP]
+            self._watch(segment, call.text, started, self._missing)
+            status = _run(_address(self.state), 0, engine.ASLEEP)
+        if status == engine.DONE:
+            return
+        if status == engine.UNREADABLE:  # The peer has died, or has left and freed its tensor.
+            while time.monotonic() - started < 1:
+                self._watch(segment, call.text, started, lambda: set(range(self.size)) - {self.rank})
+                time.sleep(0.01)
+            raise self.closed("the system stopped letting this rank read the others' memory")
+        for peer in range(self.size):
+            if _word(self._flag(peer) + 8).value < 0:
+                raise self._farewell(segment, peer) or self.lost(peer)
+        texts = self._gather(Call("explain"), call.text.encode())
+        self.sequence -= 1
+        raise self.mismatch([text.decode() for text in texts])
+
+    def _gather(self, call: Call, data: bytes) -> list[bytes]:
+        call.counts, call.nbytes = [[TEXT_BYTES] * self.size], TEXT_BYTES * self.size
+        sent, received = bytearray(data.ljust(TEXT_BYTES, b"\0")), bytearray(call.nbytes)
+        self.all_gather(call, *([torch.frombuffer(buffer, dtype=torch.uint8)] for buffer in (sent, received)))
+        return [
+            bytes(received[start : start + TEXT_BYTES]).rstrip(b"\0") for start in range(0, call.nbytes, TEXT_BYTES)
+        ]
+
+    def _flag(self, rank: int) -> int:
+        return self.state[engine.SLOTS] + (2 * rank + self.state[engine.STEP] % 2) * engine.SLOT_STRIDE
+
+    def _missing(self) -> list[int]:
+        return [rank for rank in range(self.size) if _word(self._flag(rank)).value < self.state[engine.STEP]]
+
+    def _watch(self, segment: Segment, text: str, started: float, missing: Callable[[], Iterable[int]]) -> None:
+        """Raises if a wait can no longer end well."""
+        self._open()
+        for peer in missing():
+            error = self._farewell(segment, peer) or (None if self._is_alive(peer) else self.lost(peer))
+            if error is not None and peer in missing():  # It may have done its part just before it went.
+                raise error
+        if self.expired(started) and (late := list(missing())):
+            raise self.timed_out(text, late)
+
+    def _is_alive(self, peer: int) -> bool:
+        try:
+            process = self._processes.get(peer) or self._processes.setdefault(peer, psutil.Process(self._pids[peer]))
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    def _farewell(self, segment: Segment, peer: int) -> CommunicationError | None:
+        note = segment.address + self._layout.notes + peer * _NOTE_BYTES
+        if not (_word(note).value and _await_word(segment.address, note, 1, engine.HOLDING_GIL)):
+            return None
+        return self.blame(peer, pickle.loads(_bytes(note + 8, _NOTE_BYTES - 8)))
+
+    def _open(self) -> Segment:
+        if (segment := self._segment) is None:
+            raise self._error
+        return segment
+
+    def _mailbox(self, segment: Segment, source: int, target: int) -> tuple[int, int, int, int]:
+        """The mailbox's place in the file, and the addresses of its three counters."""
+        pair = source * self.size + target
+        counters = segment.address + self._layout.counters + 64 * pair
+        return (pair + 1) * self._layout.mailbox_bytes, counters, counters + 8, counters + 16
+
+    def send(self, tensor: Tensor, to: int) -> None:
+        segment, data = self._open(), _bytes(tensor.data_ptr(), tensor.nbytes)
+        if error := self._farewell(segment, to):
+            raise error
+        place, written, origin, read = self._mailbox(segment, self.rank, to)
+        count = _word(written).value
+        if _word(read).value == count and _await_word(segment.address, read, count, engine.HOLDING_GIL):
+            _word(origin).value = count  # The mailbox is empty, so start again on the pages that it has.
+        while data:
+            nbytes = os.pwrite(segment.descriptor, data[:_PIECE], place + count - _word(origin).value)
+            data, count = data[nbytes:], count + nbytes
+            _publish(segment.address, written, count)
+
+    def recv(self, tensor: Tensor, source: int) -> None:
+        segment, data = self._open(), _bytes(tensor.data_ptr(), tensor.nbytes)
+        place, written, origin, read = self._mailbox(segment, source, self.rank)
+        count = _word(read).value
+        while data:
+            goal, started = count + min(len(data), _PIECE), time.monotonic()
+            manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
+            while not _await_word(segment.address, written, goal, manner):
+                manner = engine.ASLEEP
+                self._watch(
+                    segment, f"recv(source={source})", started, lambda: [source] * (_word(written).value < goal)
+                )  # noqa: B023
+            position = count - _word(origin).value
+            nbytes = os.preadv(segment.descriptor, [data[:_PIECE]], place + position)
+            first, last = (max(_KEPT, offset // _PAGE * _PAGE) for offset in (position, position + nbytes))
+            if last > first:
+                _fallocate(segment.descriptor, _PUNCH_HOLE, place + first, last - first)
+            data, count = data[nbytes:], count + nbytes
+            _publish(segment.address, read, count)
+
+    def shared_buffer(self, call: Call, nbytes: int) -> Tensor | None:
+        self.barrier(call)
+        if nbytes == 0:
+            return torch.zeros(0, dtype=torch.uint8, device="cpu")
+
+        def exchange(value: Any) -> list[Any]:
+            return [json.loads(item) for item in self._gather(Call(call.text), json.dumps(value).encode())]
+
+        segment = share(self.rank, nbytes, exchange)
+        return segment and segment.tensor
+
+    def close(self, error: CommunicationError | None) -> None:
+        segment, self._error = self._open(), error or self._error
+        self._segment = None
+        note, data = segment.address + self._layout.notes + self.rank * _NOTE_BYTES, pickle.dumps(error)
+        data = data if len(data) <= _NOTE_BYTES - 8 else pickle.dumps(None)
+        _bytes(note + 8, len(data))[:] = data
+        _publish(segment.address, note, 1)
+        if self.state[engine.POSTED] and self._missing():
+            # This rank has given up a call that it had entered. One that comes late must not think that it went well.
+            _publish(segment.address, self._flag(self.rank) + 8, -1)

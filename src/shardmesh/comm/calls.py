@@ -96,13 +96,24 @@ _COMBINE = {
 }
 
 
-def fold(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
-    """The reduction of `parts`, as a new tensor: in rank order, with half precision accumulated in float32."""
-    dtype = parts[0].dtype
-    wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-    total = parts[0].to(wide, copy=True)
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a reduction accumulates."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def fold(
+    parts: Sequence[torch.Tensor], op: ReduceOp, out: torch.Tensor | None = None, count: int | None = None
+) -> torch.Tensor:
+    """The reduction of `parts`: in rank order, with half precision accumulated in float32.
+
+    `out` may be one of the parts. `count` is what an average divides by, if the parts are sums already.
+    """
+    out = torch.empty_like(parts[0]) if out is None else out
+    wide = widened(out.dtype)
+    total = out if out.dtype == wide and len(parts) <= 2 else torch.empty_like(out, dtype=wide)
+    result = parts[0] if parts[0].dtype == wide else total.copy_(parts[0])
     for part in parts[1:]:
-        _COMBINE[op](total, part, out=total)
+        result = _COMBINE[op](result, part, out=total)
     if op is ReduceOp.AVG:
-        total.div_(len(parts))
-    return total.to(dtype)
+        return torch.div(result, count or len(parts), out=out)
+    return out if result is out else out.copy_(result)

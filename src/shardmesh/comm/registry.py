@@ -6,12 +6,14 @@ import torch
 
 from shardmesh.comm.calls import name_ranks, tabulate
 from shardmesh.comm.transports.base import Backend, DeviceType, Members, Transport
+from shardmesh.comm.transports.network.gloo import GlooBackend
 from shardmesh.comm.transports.shm import ShmBackend
 from shardmesh.comm.transports.simulated import SimulatedBackend, is_simulated
 from shardmesh.errors import CommunicationError, RankMismatchError
 
 _BUILT_IN: list[Backend] = [
     ShmBackend(),
+    GlooBackend(),
     SimulatedBackend(),
 ]
 _backends = {backend.name: backend for backend in _BUILT_IN}

@@ -1,0 +1,197 @@
+"""Messages between two ranks, and news of whether the other is still there.
+
+A wait in Gloo cannot be polled or interrupted, ends every connection when it times out, and is never woken by a peer
+that dies in the middle of a message. So only helper threads wait in Gloo, and callers wait for them.
+"""
+
+import ctypes
+import json
+import os
+import struct
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from datetime import timedelta
+from enum import IntEnum
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.comm.transports.base import Members
+from shardmesh.comm.transports.network.connect import Connections
+
+INLINE = 128 << 10
+"""The most bytes that travel with a header."""
+
+_HEADER = struct.Struct("<qqqq")  # Kind, messages received so far, a number, the length of the body.
+_FOREVER = timedelta(days=36500)
+
+
+class Tag(IntEnum):
+    HEADER = 0
+    COLLECTIVE = 1
+    MAIL = 2
+    NEVER = 3
+
+
+class Kind(IntEnum):
+    """What a message is, and so what its number means."""
+
+    CALL = 0  # The call's digest.
+    MAIL = 1  # The size of the data, which follows by itself if it is not the body.
+    PING = 2
+    PONG = 3  # How many collectives the sender has entered.
+    DISPUTE = 4  # The collective at which digests differed. The body is the sender's call in words.
+    FAREWELL = 5  # How many collectives the sender has finished. The body says why it leaves.
+
+
+class Link:
+    """This rank's end of a connection. Its reader sorts what arrives, and puts None in the queues when it ends.
+
+    Attributes:
+        answer: The number in the peer's latest PONG.
+        disputes: The peer's call in words, by collective.
+        finished: The number in the peer's FAREWELL, or None if it has sent none.
+        gone: When the peer was first known to have left or died.
+    """
+
+    def __init__(self, links: "Links", gloo: Any, peer: int) -> None:
+        self.peer = peer
+        self.calls: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self.mail: SimpleQueue[bytes | Tensor | None] = SimpleQueue()
+        self.answer: int | None = None
+        self.disputes: dict[int, str] = {}
+        self.finished: int | None = None
+        self.cause: dict[str, Any] = {}
+        self.gone: float | None = None
+        self._links, self._gloo = links, gloo
+        self._posting = threading.RLock()
+        self._sent = self._received = 0
+        self._unconfirmed: deque[Any] = deque()  # Gloo stalls the connection if a pending send is freed.
+        self._said_farewell = False
+        self._inbox = torch.empty(_HEADER.size + INLINE, dtype=torch.uint8, device="cpu")
+        self._listening = self.start("recv", self._inbox, Tag.HEADER)
+        self.reader = threading.Thread(target=self._read, name=f"shardmesh link {peer}", daemon=True)
+
+    def start(self, verb: str, tensor: Tensor, tag: Tag) -> Any:
+        """Starts a send or recv. Returns Gloo's work, or None if the connection has ended."""
+        gloo = self._gloo
+        with suppress(RuntimeError):
+            if gloo is not None:
+                return getattr(gloo, verb)([tensor], self.peer, tag)
+        self._note_gone()
+        return None
+
+    def post(self, kind: Kind, number: int = 0, body: bytes = b"") -> Any:
+        """Sends a message without waiting."""
+        with self._posting:
+            if self._said_farewell:
+                return None
+            self._said_farewell = kind is Kind.FAREWELL
+            message = bytearray(_HEADER.pack(kind, self._received, number, len(body)))
+            message += body
+            work = self.start("send", torch.frombuffer(message, dtype=torch.uint8), Tag.HEADER)
+            if work is not None:
+                self._sent += 1
+                self._unconfirmed.append(work)
+            return work
+
+    def release(self) -> None:
+        self._gloo = self._listening = None
+        self._unconfirmed.clear()
+
+    def _note_gone(self) -> None:
+        if self.gone is None:
+            self.gone = time.monotonic()
+            self._links.departed.append(self)
+
+    def _read(self) -> None:
+        try:
+            with suppress(RuntimeError):
+                while (work := self._listening) is not None and self.finished is None:
+                    work.wait(_FOREVER)
+                    address = self._inbox.data_ptr()
+                    kind, confirmed, number, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
+                    body = ctypes.string_at(address + _HEADER.size, length)
+                    # Listening again before the message is acted on lets the peer's next one leave at once.
+                    self._listening = self.start("recv", self._inbox, Tag.HEADER)
+                    with self._posting:
+                        self._received += 1
+                        while len(self._unconfirmed) > self._sent - confirmed:
+                            self._unconfirmed.popleft()
+                    self._act(kind, number, body)
+        finally:
+            self._note_gone()
+            self.calls.put(None)
+            self.mail.put(None)
+
+    def _act(self, kind: int, number: int, body: bytes) -> None:
+        if kind == Kind.CALL:
+            self.calls.put((number, body))
+        elif kind == Kind.MAIL and number == len(body):
+            self.mail.put(body)
+        elif kind == Kind.MAIL:
+            data = torch.empty(number, dtype=torch.uint8, device="cpu")
+            if (work := self.start("recv", data, Tag.MAIL)) is not None:
+                work.wait(_FOREVER)
+                self.mail.put(data)
+        elif kind == Kind.PING:
+            self.post(Kind.PONG, self._links.entered)
+        elif kind == Kind.PONG:
+            self.answer = number
+        elif kind == Kind.DISPUTE:
+            self.disputes[number] = body.decode()
+            self._links.disputed.add(number)
+        else:
+            self.cause, self.finished = json.loads(body), number
+            self.post(Kind.FAREWELL, self._links.finished, b"{}")  # Tells the peer that all it sent has arrived.
+
+
+class Links:
+    """A link to each other member.
+
+    Attributes:
+        entered, finished: How many collectives this rank has begun and completed, which it tells its peers.
+        departed: The links whose peers have gone, earliest first.
+        disputed: The collectives at which some peer found that digests differ.
+    """
+
+    def __init__(self, members: Members) -> None:
+        self.entered = self.finished = 0
+        self.departed: list[Link] = []
+        self.disputed: set[int] = set()
+        self.closed = False
+        self._process = os.getpid()
+        self._connections = Connections(members)
+        peers = [peer for peer in range(members.size) if peer != members.rank]
+        self.to = {peer: Link(self, self._connections.gloo, peer) for peer in peers}
+        for link in self.to.values():
+            link.reader.start()
+
+    def close(self, cause: dict[str, Any], linger: float) -> None:
+        """Says farewell, and gives it `linger` seconds to arrive: Gloo resets its sockets, dropping unsent bytes."""
+        if self.closed or self._process != os.getpid():
+            return
+        self.closed = True
+        for link in self.to.values():
+            link.post(Kind.FAREWELL, self.finished, json.dumps(cause).encode())
+        if self._join(linger):
+            for link in self.to.values():  # A wait that times out ends every connection, which wakes the readers.
+                if (work := link.start("recv", torch.empty(1, device="cpu"), Tag.NEVER)) is not None:
+                    with suppress(RuntimeError):
+                        work.wait(timedelta(milliseconds=1))
+            self._join(0.1)
+        for link in self.to.values():
+            link.release()
+        del self._connections
+
+    def _join(self, seconds: float) -> bool:
+        """Waits for the readers to end, and tells whether any is left."""
+        deadline = time.monotonic() + seconds
+        readers = [link.reader for link in self.to.values() if link.reader is not threading.current_thread()]
+        for reader in readers:
+            reader.join(max(0, deadline - time.monotonic()))
+        return any(reader.is_alive() for reader in readers)

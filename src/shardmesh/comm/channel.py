@@ -40,6 +40,7 @@ class Channel:
         self.order = Order(members.name)
         self.error: CommunicationError | None = None
         self.shortcuts: dict[Any, Any] = {}
+        self.outlives_shutdown = False  # The groups of torch.distributed end with destroy_process_group.
         self._plans: dict[Any, Plan] = {}
         self._devices: dict[torch.device, Transport] = {}
         self._streams: dict[torch.device, CommunicationStream] = {}

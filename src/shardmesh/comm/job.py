@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -82,7 +83,7 @@ def enter(group: Group) -> Group:
 
 
 def leave(*, drain: bool) -> None:
-    channels = list(observe.channels.get())
+    channels = [channel for channel in observe.channels.get() if not (drain and channel.outlives_shutdown)]
     for channel in channels if drain else ():  # All first, since a function in one group's order may use another.
         channel.drain()
     for channel in channels:
@@ -100,9 +101,15 @@ def check_config(config: CommunicationConfig | None) -> CommunicationConfig:
 
 
 def connect(
-    store: dist.Store, rank: int, size: int, backend: str | None, config: CommunicationConfig, name: str = "world"
+    store: dist.Store,
+    rank: int,
+    size: int,
+    backend: str | None,
+    config: CommunicationConfig,
+    name: str = "world",
+    ranks: Sequence[int] = (),
 ) -> Group:
-    """The group of the `size` ranks that call this with the same store."""
+    """The group of the `size` ranks that call this with the same store. `ranks` are theirs in the world."""
     # A launcher's store outlives restarts, and a job may join more than once: neither may see old keys.
     prefix = f"shardmesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     key = f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}"
@@ -121,7 +128,7 @@ def connect(
             time.sleep(min(waited / 8, 0.05))
         return [json.loads(item) for item in store.multi_get(keys)]
 
-    group = Group(Members(name, rank, tuple(range(size)), config, key, store, exchange), backend)
+    group = Group(Members(name, rank, tuple(ranks or range(size)), config, key, store, exchange), backend)
     group._channel.guard(group._channel.host.barrier, Call("init"))  # The store's owner stays until all have read it.
     return group
 

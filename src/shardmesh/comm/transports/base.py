@@ -145,6 +145,10 @@ class Transport(ABC):
         `error` is what broke the group, if anything did. Peers that need this rank should blame that cause.
         """
 
+    def has_mail(self, source: int) -> bool | None:
+        """Whether a message from `source` is waiting, or None if it has left and none is. Raises if it died."""
+        raise NotImplementedError(f'backend "{self.members.backend}" cannot receive from any source: name the source')
+
     def shared_buffer(self, call: Call, nbytes: int) -> Tensor | None:
         """Zeroed bytes that are the same memory on every member, or None on every member."""
         self.barrier(call)

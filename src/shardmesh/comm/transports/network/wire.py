@@ -101,6 +101,16 @@ class Wire(Transport):
         data = self._take(self._links.to[source].mail, source, time.monotonic(), self._watcher(f"recv({source=})"))
         ctypes.memmove(tensor.data_ptr(), data if isinstance(data, bytes) else data.data_ptr(), tensor.nbytes)
 
+    def has_mail(self, source: int) -> bool | None:
+        link = self._links.to[source]
+        if link.reader.is_alive():
+            return not link.mail.empty()
+        if link.mail.qsize() > 1:  # The last item marks the end.
+            return True
+        if link.finished is None:
+            raise self._blame(link)
+        return None
+
     def close(self, error: CommunicationError | None) -> None:
         cause: dict[str, Any] = {}
         if isinstance(error, PeerLostError):

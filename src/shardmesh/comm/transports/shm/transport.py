@@ -238,6 +238,16 @@ class ShmTransport(Transport):
             data, count = data[nbytes:], count + nbytes
             _publish(segment.address, read, count)
 
+    def has_mail(self, source: int) -> bool | None:
+        segment = self._open()
+        alive, left = self._is_alive(source), self._farewell(segment, source)
+        _, written, _, read = self._mailbox(segment, source, self.rank)
+        if _word(written).value > _word(read).value:
+            return True
+        if not (alive or left):
+            raise self.lost(source)
+        return None if left else False
+
     def shared_buffer(self, call: Call, nbytes: int) -> Tensor | None:
         self.barrier(call)
         if nbytes == 0:

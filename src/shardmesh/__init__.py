@@ -3,6 +3,10 @@
 import importlib
 from typing import Any
 
+from shardmesh import _register
+
+_register.register()
+
 _PACKAGES = ("errors", "comm", "layout", "tensor", "fsdp", "tp", "checkpoint", "integrations")
 
 

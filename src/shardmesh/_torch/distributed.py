@@ -1,9 +1,11 @@
-"""The private parts of torch.distributed: backends that belong to no process group."""
+"""The private parts of torch.distributed: backends that belong to no process group, and groups written in Python."""
 
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
@@ -11,3 +13,87 @@ def make_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: tim
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = [device], timeout, 0
     return dist.ProcessGroupGloo(store, rank, size, options)
+
+
+def make_nccl(store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
+    """A connected NCCL group that torch.distributed does not list, so it needs no `init_process_group`."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.NCCL
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, backend)
+    backend.eager_connect_single_device(device)
+    return group
+
+
+def settled(x: Tensor) -> Tensor:
+    """The plain tensor behind the result of a functional collective, once it has arrived."""
+    return x.trigger_wait() if type(x).__name__ == "AsyncCollectiveTensor" else x  # type: ignore[attr-defined]
+
+
+def premul_factor(op: Any) -> Any:
+    """What a PREMUL_SUM multiplies by."""
+    return op.__getstate__()[1]
+
+
+class PythonWork(dist.Work):
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+class PythonProcessGroup(dist.ProcessGroup):
+    """What PyTorch asks of a group besides its operations. The base class would pass all of it to a C++ backend."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, store: dist.Store, rank: int, size: int, backend: str) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]  # The form with a store loses the overrides.
+        self._store, self._backend, self._name, self._description = store, backend, "", ""
+        self._batch: list[Any] | None = None
+        for device in ("cpu", "cuda")[: 1 + (torch.cuda.device_count() > 0)]:
+            self._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, None)
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return self._backend
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def started(self, work: Any) -> Any:
+        """Every operation returns its work through here."""
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def joined(self, works: list[Any]) -> Any:
+        """One work that stands for several."""
+        raise NotImplementedError
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        works, self._batch = self._batch or [], None
+        return self.joined(works)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)

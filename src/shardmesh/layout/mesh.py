@@ -99,6 +99,11 @@ class DeviceMesh:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def root(self) -> DeviceMesh:
+        """The mesh from which this sub-mesh was taken, or this mesh itself."""
+        return self._root
+
     def group(self, *axes: Axis) -> Group:
         """The ranks that differ from this one only along these axes; with none, all ranks of the mesh."""
         chosen = sorted({self._axes[self._index(axis)] for axis in axes}) if axes else self._axes

@@ -9,7 +9,10 @@ def register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
+        from shardmesh._torch.distributed import hide_plugin
+
         dist.Backend.register_backend("shardmesh", _create, extended_api=True, devices=["cpu", "cuda"])
+        hide_plugin("shardmesh")
 
 
 def _create(options: object, backend_options: object) -> object:

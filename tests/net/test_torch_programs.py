@@ -20,8 +20,8 @@ def build(seed=0, sparse=False):
 
 
 def loss_of(model, rank, step):
-    tokens = torch.randint(11, (4, 5), generator=torch.Generator().manual_seed(10 * step + rank))
-    return model(tokens).square().mean()
+    tokens = torch.randint(11, (4, 5), generator=torch.Generator().manual_seed(10 * step + rank), device="cpu")
+    return model(tokens.to(torch.get_default_device())).square().mean()
 
 
 def whole(x):
@@ -49,6 +49,13 @@ def test_ddp(world):
     ]:
         model = DistributedDataParallel(build(world.rank, sparse), **options)
         train_alongside(model, build(0, sparse), world.rank, world.size)
+
+
+@pytest.mark.cuda
+@torch_job(2, transports=(None,))
+def test_ddp_on_gpus(world):
+    with torch.device(sm.comm.device()):
+        train_alongside(DistributedDataParallel(build()), build(), world.rank, world.size)
 
 
 @torch_job(2)

@@ -27,6 +27,40 @@ def make_nccl(store: dist.Store, rank: int, size: int, device: torch.device, tim
     return group
 
 
+_OLDER_NAMES = {
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+
+
+def operation(group: dist.ProcessGroup, name: str) -> Any:
+    """A method of `group`, by its name in PyTorch 2.13."""
+    return getattr(group, name, None) or getattr(group, _OLDER_NAMES[name])
+
+
+def options(kind: str, **fields: Any) -> Any:
+    """The options of an asynchronous operation, such as "Allgather"."""
+    result = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+    for name, value in {"asyncOp": True, **fields}.items():
+        setattr(result, name, value)
+    return result
+
+
+def hide_plugin(name: str) -> None:
+    """Keeps a registered backend from changing groups that do not use it.
+
+    PyTorch picks the default backend of a group such as "cpu:gloo" by the first of its plugins' keys, if there is one,
+    and leaves it unset if the group does not use that plugin.
+    """
+
+    class Plugins(dict[str, Any]):
+        def keys(self) -> Any:
+            return [key for key in self if key != name.upper()]
+
+    dist.Backend._plugins = Plugins(dist.Backend._plugins.items())
+
+
 def settled(x: Tensor) -> Tensor:
     """The plain tensor behind the result of a functional collective, once it has arrived."""
     return x.trigger_wait() if type(x).__name__ == "AsyncCollectiveTensor" else x  # type: ignore[attr-defined]

@@ -7,13 +7,17 @@ import torch
 from shardmesh.comm.calls import name_ranks, tabulate
 from shardmesh.comm.transports.base import Backend, DeviceType, Members, Transport
 from shardmesh.comm.transports.network.gloo import GlooBackend
+from shardmesh.comm.transports.network.hierarchical import HierarchicalBackend
+from shardmesh.comm.transports.network.nccl import NcclBackend
 from shardmesh.comm.transports.shm import ShmBackend
 from shardmesh.comm.transports.simulated import SimulatedBackend, is_simulated
 from shardmesh.errors import CommunicationError, RankMismatchError
 
 _BUILT_IN: list[Backend] = [
     ShmBackend(),
+    HierarchicalBackend(),
     GlooBackend(),
+    NcclBackend(),
     SimulatedBackend(),
 ]
 _backends = {backend.name: backend for backend in _BUILT_IN}
@@ -84,6 +88,7 @@ def _create(members: Members, name: str) -> Transport | None:
 def _refusal(members: Members, name: str, why: str) -> CommunicationError:
     needs = {
         "shm": " It needs Linux, and ranks that run on one host as one user.",
+        "hierarchical": " It needs Linux, and a host with more than one rank.",
         "nccl": " It needs a GPU for each rank.",
         "simulated": ' Simulated ranks come from spawn(fn, size, backend="simulated").',
     }

@@ -78,9 +78,7 @@ class GlooTransport(Wire):
         with self.collective(call):
             self._meet_at_home(call)
             self.exchange(away, {rank: sources[rank] for rank in away}, {rank: targets[rank] for rank in away})
-            self._swap_at_home(
-                call, [sources[rank][0] for rank in self._home], [targets[rank][0] for rank in self._home]
-            )
+            self._swap_at_home(call, [sources[r][0] for r in self._home], [targets[r][0] for r in self._home])
 
     def _gather(self, call: Call, own: Tensors, runs: Runs) -> None:
         self.exchange(self._peers, dict.fromkeys(self._agents, own), {rank: runs[rank] for rank in self._clients})

@@ -39,13 +39,15 @@ class Wire(Transport):
         self._helpers: dict[Tag, Worker] = {}
         self._call = Call("init")
         self._all_arrived = False
+        self.stage = 0
+        """For subclasses to count within a collective."""
         weakref.finalize(self, self._links.close, {}, 2.0)
 
     @contextmanager
     def collective(self, call: Call) -> Iterator[None]:
         """Brackets the exchanges that make up one collective."""
         self._links.entered = self.sequence = self.sequence + 1
-        self._call, self._all_arrived = call, False
+        self._call, self._all_arrived, self.stage = call, False, 0
         if self._links.departed or self._links.disputed or self._links.closed:
             self.watch(time.monotonic(), ())
         yield
@@ -238,7 +240,7 @@ class Wire(Transport):
             return self.lost(link.cause["lost"])
         return self.lost(link.peer, "left")
 
-    def blame(self, peer: int) -> CommunicationError:
+    def missed(self, peer: int) -> CommunicationError:
         """The error for a peer that was found, in some other way, to have gone."""
         self._links.to[peer].reader.join(_TICK)
         link = self._links.to[peer]

@@ -1,0 +1,72 @@
+"""Collectives across two hosts, beside plain Gloo. Needs root: python -m benchmarks.hosts"""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+import shardmesh as sm
+from benchmarks import harness, namespaces
+
+SIZES = (16, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
+OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+
+
+def contenders(world: sm.Group, operation: str, nbytes: int) -> dict[str, Callable[[], object]]:
+    """`nbytes` is the size of the whole tensor. Both sides write in place, or to an output that exists."""
+    whole, part = torch.zeros(nbytes // 4), torch.zeros(nbytes // 4 // world.size)
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    ours, theirs = {
+        "all_reduce": (lambda: world.all_reduce_(whole), lambda: dist.all_reduce(whole)),
+        "all_gather": (lambda: world.all_gather(part, out=whole), lambda: gather(whole, part)),
+        "reduce_scatter": (lambda: world.reduce_scatter(whole, out=part), lambda: scatter(part, whole)),
+        "broadcast": (lambda: world.broadcast_(whole), lambda: dist.broadcast(whole, 0)),
+    }[operation]
+    return {"ours": ours, "gloo": theirs}
+
+
+def measure(options: argparse.Namespace) -> None:
+    dist.init_process_group("gloo")
+    world = sm.init(options.backend)
+    rows = []
+    for operation in options.operations:
+        for nbytes in options.sizes:
+            calls = max(1, min(20, (4 << 20) // nbytes))
+            times = harness.interleave(
+                contenders(world, operation, nbytes), rounds=options.rounds, calls=calls, sync=world.barrier
+            )
+            ours, gloo = world.all_reduce(torch.tensor([times["ours"], times["gloo"]]), "max").tolist()
+            rows.append([operation, f"{nbytes:,}", ours * 1e6, gloo * 1e6, gloo / ours])
+    if world.rank == 0:
+        link = f"a {options.rate} link" if options.rate else "veth"
+        title = f'{world.size} ranks on 2 hosts joined by {link}, backend "{world.backend}"; the slowest rank\'s median'
+        harness.print_table(title, ["operation", "bytes", "shardmesh, µs", "Gloo, µs", "speed-up"], rows)
+        ratios = [row[-1] for row in rows]
+        print(f"\nGeometric mean {harness.geometric_mean(ratios):.2f}×, worst {min(ratios):.2f}×")
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks-per-host", type=int, default=2)
+    parser.add_argument("--rate", help="limit the link, as tc spells it: 1gbit")
+    parser.add_argument("--backend")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if "RANK" in os.environ:
+        return measure(options)
+    if why := namespaces.obstacle():
+        sys.exit(why)
+    env = os.environ | {"GLOO_SOCKET_IFNAME": namespaces.INTERFACE, "OMP_NUM_THREADS": "1"}
+    with namespaces.two_hosts(options.rate) as hosts:
+        namespaces.torchrun(hosts, options.ranks_per_host, ["-m", "benchmarks.hosts", *sys.argv[1:]], env)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, final
 
@@ -64,6 +64,38 @@ class Layout:
     def gradient(self) -> Layout:
         """The layout of a gradient: the same, but whole where the value is partial."""
         return Layout(self.mesh, [Replicate() if p.is_partial() else p for p in self.placements], self.shape)
+
+    @cached_property
+    def replicated(self) -> Layout:
+        """The layout in which every rank holds the whole value."""
+        return Layout.whole(self.mesh, self.shape)
+
+    @staticmethod
+    def whole(mesh: DeviceMesh, shape: Sequence[int]) -> Layout:
+        """The layout of a replicated tensor."""
+        return Layout(mesh, (Replicate(),) * mesh.ndim, shape)
+
+    def axes(self, dims: Iterable[int]) -> list[int]:
+        """The mesh axes, of more than one rank, that cut any of `dims`."""
+        return sorted(axis for dim in dims for axis in self.cutters.get(dim, ()) if self.mesh.shape[axis] > 1)
+
+    def replaced(self, axis: int, placement: Placement) -> Layout:
+        """This layout with another placement on `axis`, which as a shard is the innermost."""
+        placements = self.ordered_placements()
+        placements[axis] = placement.moved(placement.dim, self.mesh.ndim) if isinstance(placement, Shard) else placement
+        return Layout(self.mesh, placements, self.shape)
+
+    def without(self, axes: Iterable[int]) -> Layout:
+        """This layout, but replicated over `axes`."""
+        layout = self
+        for axis in axes:
+            layout = layout.replaced(axis, Replicate())
+        return layout
+
+    def ordered_placements(self) -> list[Placement]:
+        """The placements with each shard's depth spelled out, so that they keep their order among others."""
+        pairs = enumerate(self.placements)
+        return [p.moved(p.dim, self.cutters[p.dim].index(axis)) if isinstance(p, Shard) else p for axis, p in pairs]
 
     def local_shape_at(self, coords: Sequence[int]) -> torch.Size:
         """The shape of the shard at these mesh coordinates."""
@@ -127,8 +159,8 @@ class Layout:
 
     def _spread(self, mesh: DeviceMesh) -> list[Placement]:
         placements: list[Placement] = [Replicate()] * mesh.ndim
-        for own, (axis, p) in enumerate(zip(self.mesh.axes_in(mesh), self.placements)):
-            placements[axis] = p.moved(p.dim, self.cutters[p.dim].index(own)) if isinstance(p, Shard) else p
+        for axis, p in zip(self.mesh.axes_in(mesh), self.ordered_placements()):
+            placements[axis] = p
         return placements
 
     def _shard(self, axis: int) -> Shard:

@@ -1,0 +1,22 @@
+"""DTensor: a tensor on a mesh. `rules/` says how each family of functions is sharded."""
+
+from shardmesh.tensor import dispatch, rules
+from shardmesh.tensor.checksum import checksum
+from shardmesh.tensor.convert import become, distribute, local_map, unbecome
+from shardmesh.tensor.dtensor import DTensor, shard_as, wrap
+from shardmesh.tensor.keeper import Keeper
+
+__all__ = [
+    "DTensor",
+    "Keeper",
+    "become",
+    "checksum",
+    "distribute",
+    "local_map",
+    "rules",
+    "shard_as",
+    "unbecome",
+    "wrap",
+]
+
+dispatch.install()

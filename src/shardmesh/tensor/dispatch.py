@@ -1,0 +1,248 @@
+"""The path of every call: describe the arguments, look up a plan, run it on the shards."""
+
+from __future__ import annotations
+
+import numbers
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh._torch.tensor import is_alias
+from shardmesh.layout import DeviceMesh, Layout
+from shardmesh.tensor.dtensor import DTensor, rebind, wrap
+from shardmesh.tensor.keeper import map_tensors, tensors_in
+from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put
+from shardmesh.tensor.registry import OPS, Op, new_op
+from shardmesh.tensor.routes import remember
+from shardmesh.tensor.snapshot import Snapshot
+from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, solve
+
+_LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
+# In a key, stands for an argument that cannot be compared, and which no rule may therefore look at.
+_OPAQUE = object()
+
+
+class _Kept(Exception):
+    pass
+
+
+def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    op = OPS.get(func) or new_op(func)
+    return planned(op, args, kwargs) if op.handler is None else handled(op, args, kwargs or {})
+
+
+def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if not op.is_fact:
+        for x in tensors_in(args, kwargs):
+            if type(x) is DTensor and x._keeper is not None:
+                return guarded(op, args, kwargs)
+    return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
+
+
+def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
+    """Runs a call by its cached plan. This is the hot path, so the commonest arguments are described inline."""
+    key: list[Any] = [op]
+    shards = []
+    layout = None
+    exact = op.exact
+    try:
+        for value in args:
+            kind = type(value)
+            if kind is DTensor:
+                if value._keeper is not None:
+                    raise _Kept
+                layout = value.sharding
+                key.append(layout)
+                value = value._local
+                if exact:
+                    key.append(value.dtype)
+            elif kind is int or kind is float:
+                # Multiplying by infinity or dividing by zero is not linear, which is all that most rules ask.
+                key.append(value if exact else 0 < abs(value) < inf)
+            else:
+                value = _describe(value, key, exact)
+            shards.append(value)
+        named = {}
+        if kwargs:
+            for name, value in kwargs.items():
+                key.append(name)
+                named[name] = _describe(value, key, exact)
+    except _Kept:
+        return guarded(op, args, kwargs or {})
+    if layout is None:
+        layout = next((part for part in key if type(part) is Layout), None)
+        if layout is None:
+            raise TypeError(f"{op.name} got a DTensor deep inside an argument. Pass x.full_tensor() there.")
+    frozen = tuple(key)
+    plan = layout.mesh.plans.get(frozen)
+    if plan is None:
+        plan = remember(layout.mesh, frozen, _plan(op, args, kwargs or {}, exact and _OPAQUE in key))
+    if type(plan) is Composite:
+        return plan.run(*args, **kwargs) if kwargs else plan.run(*args)
+    if plan.direct is not None:
+        return wrap(plan.kernel(*shards, **named), plan.direct)
+    return plan.run(args, kwargs, shards, named)
+
+
+def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> Any:
+    """Adds to `key` what a plan may depend on, and returns `value` with shards in place of DTensors."""
+    kind = type(value)
+    if kind is DTensor:
+        if value._keeper is not None:
+            raise _Kept
+        key += (value.sharding, value._local.dtype)
+        return value._local
+    if kind is int or kind is float:
+        key.append(value if exact else 0 < abs(value) < inf)
+    elif kind in _LITERALS:
+        key.append(value)
+    elif kind is bool:
+        key += (bool, value)
+    elif isinstance(value, Tensor):
+        key += (Tensor, value.shape, value.dtype)
+    elif kind is slice:
+        parts = (value.start, value.stop, value.step)
+        key += (slice, *[part if part is None or type(part) is int else _OPAQUE for part in parts])
+    elif isinstance(value, list | tuple) and not nested:
+        key += (kind, len(value))
+        items = [_describe(item, key, exact, True) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    elif isinstance(value, numbers.Real):
+        return _describe(int(value) if isinstance(value, numbers.Integral) else float(value), key, exact)
+    else:
+        key += (_OPAQUE, kind)
+    return value
+
+
+def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
+    found: list[tuple[Slot, Tensor]] = []
+    described, named = list(args), dict(kwargs)
+    for place, value in (*enumerate(args), *kwargs.items()):
+        if isinstance(value, Tensor):
+            found.append(((place, None), value))
+        elif isinstance(value, list | tuple):
+            found += [((place, index), item) for index, item in enumerate(value) if isinstance(item, Tensor)]
+            put(described, named, (place, None), list(value) if isinstance(value, list) else value)
+    meshes = [x.sharding.mesh for _, x in found if type(x) is DTensor]
+    mesh = meshes[0] if all(other is meshes[0] for other in meshes) else DeviceMesh.joint(meshes)
+    operands = []
+    for slot, x in found:
+        layout = x.sharding.on(mesh) if type(x) is DTensor else Layout.whole(mesh, x.shape)
+        operands.append(Operand(slot, layout, x.dtype, type(x) is not DTensor))
+        put(described, named, slot, operands[-1])
+    if kwargs.get("out") is not None:
+        return Composite(lambda *args, out, **kwargs: _fill(out, op.func(*args, **kwargs)))
+    named.pop("out", None)
+    changed = [x for value in op.written(described, named) for x in (value if type(value) is list else [value])]
+    written = [x for x in changed if isinstance(x, Operand)]
+    answer = None if op.rule is None or opaque else _ask(op, described, named, operands, written)
+    if answer is None:
+        return Fallback(op.func, f"{op.name} (fallback)", mesh, operands, written, Solution({}))
+    if isinstance(answer, Composite):
+        return answer
+    return (ViewPlan if answer.view else Plan)(op.func, op.name, mesh, operands, written, answer)
+
+
+def _ask(op: Op, args: Args, kwargs: Kwargs, operands: list[Operand], written: list[Operand]) -> Any:
+    try:
+        answer = op.rule(op.func, *args, **kwargs)  # type: ignore[misc]
+        if not isinstance(answer, Rule):
+            return answer
+        if operands[0].layout.mesh.data_parallel_axes and any(x.plain and x.ndim == 0 for x in operands):
+            answer.linear = ()  # Each rank's own scalar must meet the whole value, not a part of it.
+        return solve(answer, written[0] if written else None)
+    except (Unsupported, TypeError):
+        # A TypeError is a spelling that the rule does not know, or a wrong call, which PyTorch will explain.
+        return None
+
+
+def _fill(out: Any, result: Any) -> Any:
+    """Copies the results of a call into its `out=`."""
+    for target, value in zip(tensors_in([out], {}), tensors_in([result], {}), strict=True):
+        if not torch.can_cast(value.dtype, target.dtype):
+            raise RuntimeError(f"result type {value.dtype} can't be cast to the desired output type {target.dtype}")
+        if target.shape != value.shape:
+            if isinstance(target, DTensor):
+                layout = value.sharding if isinstance(value, DTensor) else target.sharding.replicated
+                layout = Layout(layout.mesh, layout.placements, value.shape)
+                rebind(target, target._local.new_empty(layout.local_shape), layout)
+            else:
+                target.resize_(value.shape)
+        target.copy_(value)
+    return out if isinstance(out, Tensor) else type(result)(out)
+
+
+def guarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a call that has kept operands, with the consent of their keepers."""
+    for keeper in {x._keeper: None for x in _kept(args, kwargs)}:
+        if (result := keeper.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
+            return result
+    with ExitStack() as stack:
+        for keeper in {x._keeper: None for x in _kept(op.written(args, kwargs), {})}:
+            stack.enter_context(keeper.writing())
+        if getattr(op.handler, "takes_kept", False):
+            return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
+        return on_twins(op, args, kwargs, handled if op.handler else planned)
+
+
+def _kept(args: Args, kwargs: Kwargs) -> list[Any]:
+    return [x for x in tensors_in(args, kwargs) if type(x) is DTensor and x._keeper is not None]
+
+
+def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs], Any]) -> Any:
+    """Runs a call on twins of its kept operands, which have no keeper. Results that alias one inherit its keeper."""
+    kept = _kept(args, kwargs)
+    twins = {id(x): twin(x) for x in kept}
+    result = run(op, *map_tensors(lambda x: twins.get(id(x), x), (tuple(args), kwargs)))
+    originals = {id(twins[id(x)]): x for x in kept}
+    for x in kept:
+        if twins[id(x)].sharding is not x.sharding:
+            raise RuntimeError(f"{op.name} would change the shape of {x!r}, which shares its memory. Clone it first.")
+    result = map_tensors(lambda y: originals.get(id(y), y), result)
+    for y in tensors_in([result], {}):
+        while type(y) is DTensor and isinstance(y._keeper, Snapshot):
+            y = y._keeper.base
+        if type(y) is DTensor and y._keeper is None:
+            for x in kept:
+                if is_alias(y._local, x._local):
+                    x._aliases = weakref.WeakValueDictionary() if x._aliases is None else x._aliases
+                    y._keeper, y._aliases, x._aliases[id(y)] = x._keeper, x._aliases, y
+    return result
+
+
+def twin(x: DTensor) -> DTensor:
+    other = wrap(x._local, x.sharding)
+    other._strides = x._strides
+    return other
+
+
+def takes_kept(handler: Any) -> Any:
+    """Marks a handler that is given kept tensors as they are. It returns no aliases, and calls nothing on them."""
+    handler.takes_kept = True
+    return handler
+
+
+def install() -> None:
+    """Connects DTensor to the table. Methods skip `__torch_function__`, which would cost a microsecond."""
+    DTensor.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment]
+    for name in dir(Tensor):
+        method = getattr(Tensor, name, None)
+        # Python prefers a subclass's own reflected operator, which would turn `plain / x` into `x.__rtruediv__`.
+        reflected = name.startswith("__r") and name != "__rshift__"
+        if callable(method) and method in OPS and name not in vars(DTensor) and not reflected:
+            setattr(DTensor, name, _method(OPS[method]))
+
+
+def _method(op: Op) -> Callable[..., Any]:
+    run = planned if op.handler is None else handled
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return run(op, args, kwargs)
+
+    method.__name__, method.__doc__ = op.name, op.func.__doc__
+    return method

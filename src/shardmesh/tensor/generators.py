@@ -1,0 +1,52 @@
+"""Keeping the random generators of a mesh's ranks in step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from shardmesh.layout import DeviceMesh
+
+
+def _default(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+@contextmanager
+def in_step(mesh: DeviceMesh, device: torch.device, generator: torch.Generator | None = None) -> Iterator[None]:
+    """Every rank adopts the first rank's state.
+
+    Data-parallel ranks that were seeded differently get their own back afterwards, since it picks their batches.
+    """
+    if mesh.size == 1 or device.type == "meta":
+        yield
+        return
+    generator = generator or _default(device)
+    own = generator.get_state()
+    first = mesh.group().broadcast(own, label="random state")
+    generator.set_state(first)
+    try:
+        yield
+    finally:
+        if mesh.data_parallel_axes and not torch.equal(own, first):
+            generator.set_state(own)
+
+
+@contextmanager
+def forked(mesh: DeviceMesh, axes: Sequence[int], device: torch.device) -> Iterator[None]:
+    """Draws inside differ between ranks along `axes`, and agree along the others. Afterwards all are in step."""
+    with in_step(mesh, device):
+        group = mesh.group(*axes) if axes else None
+        if group is None or group.size == 1 or device.type == "meta":
+            yield
+            return
+        generator = _default(device)
+        seed = int(torch.randint(2**62, (), device=device))
+        state = generator.get_state()
+        generator.manual_seed(seed + group.rank)
+        try:
+            yield
+        finally:
+            generator.set_state(state)

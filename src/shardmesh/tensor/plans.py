@@ -1,0 +1,215 @@
+"""What a call does, worked out once for each combination of layouts and arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh._torch.tensor import is_alias, version
+from shardmesh.layout import DeviceMesh, Layout
+from shardmesh.tensor.checksum import require_same_operand
+from shardmesh.tensor.dtensor import DTensor, average_gradient, mirror, wrap
+from shardmesh.tensor.keeper import map_tensors, tensors_in
+from shardmesh.tensor.routes import route
+from shardmesh.tensor.snapshot import Snapshot, note_writes
+from shardmesh.tensor.solver import Operand, Slot, Solution
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+
+def get(args: Args, kwargs: Kwargs, slot: Slot) -> Any:
+    place, index = slot
+    value = args[place] if isinstance(place, int) else kwargs[place]
+    return value if index is None else value[index]
+
+
+def put(args: list[Any], kwargs: Kwargs, slot: Slot, value: Any) -> None:
+    place, index = slot
+    box: Any = args if isinstance(place, int) else kwargs
+    if index is None:
+        box[place] = value
+    elif isinstance(box[place], list):
+        box[place][index] = value
+    else:
+        box[place] = (*box[place][:index], value, *box[place][index + 1 :])
+
+
+def padded(local: Tensor, dims: Sequence[int], value: Any = 0) -> Tensor:
+    """`local` with one `value` in each of `dims` that is empty. It stays in the graph, so no rank skips a collective."""
+    for dim in dims:
+        if local.shape[dim] == 0:
+            local = torch.cat([local, local.new_full((*local.shape[:dim], 1, *local.shape[dim + 1 :]), value)], dim)
+    return local
+
+
+class Plan:
+    """Moves the operands, runs the function on shards, and wraps its results."""
+
+    # Set once the plan is known to be just that: `wrap(kernel(*shards), direct)`.
+    direct: Layout | None = None
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        name: str,
+        mesh: DeviceMesh,
+        operands: list[Operand],
+        written: list[Operand],
+        solution: Solution,
+    ) -> None:
+        self.kernel, self.name, self.mesh, self.solution = solution.kernel or func, name, mesh, solution
+        self.operands, self.written, self.results = operands, written, solution.results
+        self.targets = {x: solution.targets.get(x) or x.layout.replicated for x in operands}
+        placements = solution.results[0].placements if solution.results else solution.placements
+        varying = [axis for axis, p in enumerate(placements) if not p.is_replicate()]
+        self.moves = []
+        for x, target in self.targets.items():
+            # The one law of gradients: a replicated operand of work that differs between ranks has them summed.
+            summed = tuple(axis for axis in varying if target.placements[axis].is_replicate())
+            if (summed or target is not x.layout) and (way := route(x.layout, target, summed)).steps:
+                self.moves.append((x, way))
+        self.copied = [x for x, way in self.moves if way.kernels]
+        self.pads = [(x, list(t.cutters)) for x, t in self.targets.items() if solution.pads and 0 in t.local_shape]
+        # Data-parallel ranks hold different batches, so there a plain tensor is a replica only if it proves to be.
+        plain = [x for x in operands if x.plain] if mesh.data_parallel_axes else []
+        self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
+        self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
+        self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        """`args` and `kwargs` are the caller's; `shards` and `named` are the same with shards for DTensors."""
+        if not self.simple:
+            self.prepare(shards, named)
+        result = self.kernel(*shards, **named)
+        if result is NotImplemented:
+            return result
+        if self.written:
+            return self.write_back(self.written[0], args, kwargs, get(shards, named, self.written[0].slot))
+        if self.per_rank:
+            return result
+        if not isinstance(result, Tensor):
+            self.results = self.results or [self.layout_of(y) for y in result]
+            return type(result)([wrap(self.trim(y, layout), layout) for y, layout in zip(result, self.results)])
+        self.results = self.results or [self.layout_of(result)]
+        if self.simple:
+            self.direct = self.results[0]
+        return wrap(self.trim(result, self.results[0]), self.results[0])
+
+    def prepare(self, shards: list[Any], named: Kwargs) -> None:
+        for x in self.checked:
+            group = self.mesh.group(*self.mesh.data_parallel_axes)
+            require_same_operand(get(shards, named, x.slot), group, self.name)
+        done: dict[Any, tuple[Tensor, Tensor]] = {}
+        for x, way in self.moves:
+            local = get(shards, named, x.slot)
+            key = (id(local), way)
+            if key not in done:
+                done[key] = local, way(local, self.name)
+            put(shards, named, x.slot, done[key][1].clone() if x in self.written else done[key][1])
+        for x, dims in self.pads:
+            put(shards, named, x.slot, padded(get(shards, named, x.slot), dims))
+        for x in self.operands if self.per_rank else ():
+            if not x.plain:
+                put(shards, named, x.slot, average_gradient(get(shards, named, x.slot), self.mesh, self.name))
+
+    def write_back(self, x: Operand, args: Args, kwargs: Kwargs, changed: Tensor) -> Tensor:
+        tensor = get(args, kwargs, x.slot)
+        local = tensor if x.plain else tensor._local
+        if changed is not local:
+            local.copy_(route(self.targets[x], x.layout)(changed, self.name))
+        if not x.plain:
+            note_writes((tensor,))
+            if local.requires_grad and torch.is_grad_enabled():
+                mirror(tensor)
+        return tensor
+
+    def layout_of(self, local: Tensor) -> Layout:
+        lengths = self.solution.lengths
+        return Layout(self.mesh, self.solution.placements, [lengths.get(d, n) for d, n in enumerate(local.shape)])
+
+    def trim(self, local: Tensor, layout: Layout) -> Tensor:
+        for dim in layout.cutters if self.pads else ():
+            local = local.narrow(dim, 0, layout.local_shape[dim])
+        return local
+
+
+class ViewPlan(Plan):
+    """A plan whose results alias the first operand exactly when they would in one process.
+
+    A shard can be contiguous when the whole is not, so whether `reshape` or `contiguous` copies is decided from the
+    strides that the whole would have.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.base = self.operands[0].slot
+        self.outcomes: dict[Any, tuple[list[Any], bool | None]] = {}
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        x = get(args, kwargs, self.base)
+        strides = x._strides if x._strides is not None or x._local.is_contiguous() else ()
+        outcome, copies = self.outcomes.get(strides) or self.outcomes.setdefault(strides, self.predict(x, strides))
+        if self.moves:
+            self.prepare(shards, named)
+        source = get(shards, named, self.base)
+        result = self.kernel(*shards, **named)
+        single = isinstance(result, Tensor)
+        if single and not self.copied:
+            if copies and is_alias(result, source):
+                result = result.clone(memory_format=torch.contiguous_format)
+            elif result is source and self.results[0] is x.sharding:
+                return x
+            view = wrap(result, self.results[0])
+            view._strides = outcome[0]
+            return view
+        keeper = Snapshot(x, source, self.targets[self.operands[0]]) if self.copied and not copies else None
+        views = tuple(map(wrap, [result] if single else result, self.results))
+        for view, view_strides in zip(views, outcome):
+            view._keeper, view._strides = keeper, view_strides
+        return views[0] if single else views
+
+    def predict(self, x: DTensor, strides: tuple[int, ...] | None) -> tuple[list[Any], bool | None]:
+        """The strides of each result in one process, and whether it is a copy."""
+        if strides == ():
+            return [()] * len(self.results), None
+        whole = x.stand_in()
+        try:
+            results = tensors_in([self.solution.view(whole)], {})  # type: ignore[misc]
+        except RuntimeError:  # `view` of strides that it cannot merge. They may be a wrong guess, so the shard decides.
+            return [()], None
+        return [y.stride() for y in results], bool(results) and not is_alias(results[0], whole)
+
+
+class Fallback(Plan):
+    """Gathers every operand, runs the function on whole tensors, and replicates its results."""
+
+    def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
+        self.prepare(shards, named)
+        wholes = {x: get(shards, named, x.slot) for x in self.operands}
+        tracking = torch.is_grad_enabled()
+        before = {x: (version(whole), tracking and whole.grad_fn) for x, whole in wholes.items()}
+        result = self.kernel(*shards, **named)
+        for x, whole in wholes.items():
+            if x in self.written or version(whole) != before[x][0]:
+                with torch.set_grad_enabled(tracking and whole.grad_fn is not before[x][1]):
+                    self.write_back(x, args, kwargs, whole)
+        snapshots: dict[Operand, Snapshot] = {}
+
+        def replicate(y: Tensor) -> Tensor:
+            if self.per_rank or y.layout != torch.strided or y.is_nested or y.is_quantized:
+                return y
+            base = next((x for x, whole in wholes.items() if whole.layout == y.layout and is_alias(y, whole)), None)
+            if base is not None and (y is wholes[base] or base in self.written):
+                return get(args, kwargs, base.slot)
+            wrapped = wrap(y, Layout.whole(self.mesh, y.shape))
+            if base is not None and base in self.copied:
+                if base not in snapshots:
+                    snapshots[base] = Snapshot(get(args, kwargs, base.slot), wholes[base], self.targets[base])
+                wrapped._keeper = snapshots[base]
+            return wrapped
+
+        return map_tensors(replicate, result)

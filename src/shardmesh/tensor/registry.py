@@ -1,0 +1,146 @@
+"""The table from PyTorch's functions to their rules."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardmesh._torch.tensor import on_wrapper
+
+F = TypeVar("F", bound=Callable[..., Any])
+Written = Callable[[Sequence[Any], dict[str, Any]], Sequence[Any]]
+
+_NAMESPACES = {"F": torch.nn.functional, "init": torch.nn.init, "torch": torch, "Tensor": Tensor}
+_AUGMENTED = {
+    f"__i{name}__"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
+}
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """How one function is run. With neither a rule nor a handler it takes the fallback.
+
+    Attributes:
+        rule: Takes the function and its arguments, with an `Operand` for each tensor. Its answer is cached.
+        handler: Takes the function and its real arguments, on every call.
+        exact: Whether the rule looks at numbers and dtypes, which then belong in the cache key.
+        is_fact: Whether the handler reads no values itself, so that no keeper need hear of the call.
+        writes: Picks the arguments that a call changes, where its name does not tell.
+    """
+
+    func: Callable[..., Any]
+    name: str
+    in_place: bool
+    rule: Callable[..., Any] | None = None
+    handler: Callable[..., Any] | None = None
+    exact: bool = False
+    is_fact: bool = False
+    writes: Written | None = None
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        if kwargs.get("out") is not None:
+            return [kwargs["out"]]
+        if self.writes:
+            return self.writes(args, kwargs)
+        if self.in_place or kwargs.get("inplace"):
+            return args[:1] or [kwargs.get("input", kwargs.get("tensor"))]
+        return ()
+
+
+OPS: dict[Any, Op] = {}
+
+
+def new_op(func: Callable[..., Any]) -> Op:
+    name = getattr(func, "__name__", "function")
+    if name in ("__get__", "__set__", "__delete__"):  # A property. Those that show values have rules.
+        return Op(func, getattr(func.__self__, "__name__", name), False, handler=on_wrapper, is_fact=True)  # type: ignore[attr-defined]
+    # An overload from `torch.ops` is called "add_.Tensor".
+    stem = name.partition(".")[0]
+    return Op(func, name, stem in _AUGMENTED or stem == "__setitem__" or (stem[-1:] == "_" and stem[-2:] != "__"))
+
+
+def op_for(func: Callable[..., Any]) -> Op:
+    return OPS.get(func) or OPS.setdefault(func, new_op(func))
+
+
+def functions(names: Any, in_place: bool = False) -> Iterator[Callable[..., Any]]:
+    """Every spelling of the names in a string: "add" is `torch.add` and `Tensor.add`, and "F.relu" only that."""
+    if not isinstance(names, str):
+        yield from names
+        return
+    for name in names.split():
+        prefix, _, stem = name.rpartition(".")
+        spaces = [_NAMESPACES.get(prefix) or getattr(torch, prefix)] if prefix else [torch, Tensor]
+        spellings = [stem, f"{stem}_"] if in_place else [stem]
+        found = [getattr(space, spelling) for space in spaces for spelling in spellings if hasattr(space, spelling)]
+        if not found:
+            raise AttributeError(f"PyTorch has no function {name}")
+        for func in found:
+            if isinstance(func, types.ModuleType):  # `torch.cpu` is no spelling of `Tensor.cpu`.
+                continue
+            if callable(func):
+                yield func
+            elif hasattr(func, "__set__"):  # A property such as `T`.
+                yield func.__get__
+
+
+def rule(names: Any, *, exact: bool = True, in_place: bool = False) -> Callable[[F], F]:
+    """Registers a rule. With `in_place`, also for the spellings that end in an underscore."""
+
+    def register(fn: F) -> F:
+        for func in functions(names, in_place):
+            op = op_for(func)
+            op.rule, op.exact, op.handler, op.is_fact = fn, exact, None, False
+        return fn
+
+    return register
+
+
+def handler(names: Any, writes: Written | None = None) -> Callable[[F], F]:
+    """Registers a function that runs on every call. It may go on to a rule, with `dispatch.planned`."""
+
+    def register(fn: F) -> F:
+        for func in functions(names):
+            op = op_for(func)
+            op.handler, op.writes = fn, writes
+        return fn
+
+    return register
+
+
+def fact(names: Any) -> Callable[[F], F]:
+    """Registers a handler that keepers do not hear of."""
+
+    def register(fn: F) -> F:
+        for func in functions(names):
+            op = op_for(func)
+            op.handler, op.is_fact = fn, True
+        return fn
+
+    return register
+
+
+def writes(names: Any, written: Written) -> None:
+    """Says which arguments these functions change."""
+    for func in functions(names):
+        op_for(func).writes = written

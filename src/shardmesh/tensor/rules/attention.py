@@ -1,0 +1,68 @@
+"""Fused attention, sharded over batch, heads or queries."""
+
+from typing import Any
+
+from torch import Tensor
+
+from shardmesh.layout import Layout, Shard
+from shardmesh.tensor.generators import forked
+from shardmesh.tensor.registry import rule
+from shardmesh.tensor.rules.across import owned
+from shardmesh.tensor.solver import Operand, Rule, Solution, Unsupported, broadcast, common_shape, solve
+
+
+@rule("F.scaled_dot_product_attention")
+def attention(
+    func: Any,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Solution:
+    if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
+        raise Unsupported
+    grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]
+    if grouped and (key.shape[-3] != value.shape[-3] or not key.shape[-3] or query.shape[-3] % key.shape[-3]):
+        raise Unsupported
+    batches = {x: (*x.shape[:-3], 1) if grouped and x is not query else x.shape[:-2] for x in (query, key, value)}
+    batch = common_shape(list(batches.values()))
+    rows = None if is_causal else len(batch)
+    operands = {x: [*broadcast(sizes, batch), rows if x is query else None, None] for x, sizes in batches.items()}
+    if attn_mask is not None:
+        labels = broadcast(attn_mask.shape, [*batch, query.shape[-2], key.shape[-2]])
+        operands[attn_mask] = [label if label in (*range(len(batch)), rows) else None for label in labels]
+    solution = solve(Rule(operands, [*range(len(batch)), rows, None], anchor=query, pads=True))  # type: ignore[arg-type]
+    mesh, queries = query.layout.mesh, solution.targets[query]
+    # Where each query head's KV head is not on its rank, every rank has them all, and picks what it needs.
+    picks = grouped and query.ndim - 3 in queries.cutters and not _keep_groups_together(solution, queries, key, value)
+    varying = [axis for axis, p in enumerate(solution.placements) if p.is_shard()]
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if picks:
+            heads = owned(queries, query.ndim - 3, query.device) // (queries.shape[-3] // key.shape[-3])
+            key, value = (x.index_select(-3, heads if len(heads) else heads.new_zeros(1)) for x in (key, value))
+        if not dropout_p:
+            return func(query, key, value, *args, **kwargs)
+        with forked(mesh, varying, query.device):
+            return func(query, key, value, *args, **kwargs)
+
+    solution.kernel = kernel if picks or dropout_p else None
+    return solution
+
+
+def _keep_groups_together(solution: Solution, queries: Layout, *others: Operand) -> bool:
+    """Shards the KV heads as their query heads are, if each group of those is on one rank."""
+    axis, *inner = queries.cutters[len(queries.shape) - 3]
+    ranks, group = queries.mesh.shape[axis], queries.shape[-3] // others[0].shape[-3]
+    runs = queries.placements[axis].runs(queries.shape[-3], ranks)  # type: ignore[attr-defined]
+    if inner or any(size % group for _, size in runs):
+        return False
+    for x in others:
+        shard = Shard.from_runs(x.ndim - 3, [(owner, size // group) for owner, size in runs], ranks)
+        solution.targets[x] = solution.targets[x].replaced(axis, shard)
+    return True

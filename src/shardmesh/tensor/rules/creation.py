@@ -1,0 +1,44 @@
+"""New tensors that take their shape, dtype or device from a DTensor. They never read its values."""
+
+from typing import Any
+
+import torch
+
+from shardmesh.layout import Layout
+from shardmesh.tensor.dtensor import DTensor, wrap
+from shardmesh.tensor.keeper import map_tensors
+from shardmesh.tensor.registry import handler, rule
+from shardmesh.tensor.solver import Operand, Solution, Unsupported
+
+
+@rule("empty_like zeros_like ones_like full_like", exact=False)
+def like(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
+    if x.plain or kwargs.get("layout") not in (None, torch.strided):
+        raise Unsupported
+    return Solution({x: x.layout}, results=[x.layout.gradient])
+
+
+@rule("new_empty new_zeros new_ones new_full")
+def new(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
+    """With the shape of `x` the result is sharded like it, and otherwise replicated."""
+    if "size" in kwargs:
+        shape, rest = kwargs["size"], 0
+    else:
+        shape, rest = (args[0], 1) if args and isinstance(args[0], list | tuple) else (args, len(args))
+    if x.plain or any(type(n) is not int or n < 0 for n in shape):
+        raise Unsupported
+    layout = x.layout.gradient if tuple(shape) == x.shape else Layout.whole(x.layout.mesh, shape)
+
+    def kernel(local: Any, *args: Any, size: Any = None, **kwargs: Any) -> Any:
+        return func(local, layout.local_shape, *args[rest:], **kwargs)
+
+    return Solution({x: x.layout}, results=[layout], kernel=kernel)
+
+
+@handler("new new_tensor new_empty_strided")
+def new_whole(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_tensors(lambda y: y.full_tensor() if type(y) is DTensor else y, (args, kwargs))
+    if type(x) is not DTensor:
+        return func(x, *args, **kwargs)
+    result = func(x._local, *args, **kwargs)
+    return wrap(result, Layout.whole(x.mesh, result.shape))

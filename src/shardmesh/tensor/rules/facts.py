@@ -1,0 +1,39 @@
+"""Questions about a tensor that its values do not decide, and those that bring its values to Python."""
+
+from typing import Any
+
+from shardmesh._torch import tensor as private
+from shardmesh.tensor.dtensor import DTensor
+from shardmesh.tensor.keeper import map_tensors
+from shardmesh.tensor.registry import fact, handler
+
+fact("torch.numel nelement ndimension element_size is_complex is_floating_point is_signed is_same_size result_type")(
+    private.on_wrapper
+)
+fact([private.HAS_COMPATIBLE_TYPE])(private.on_wrapper)
+
+
+@fact("is_conj is_neg is_inference is_pinned is_shared get_device data_ptr untyped_storage storage storage_offset")
+@fact("is_set_to")
+@fact([private.VERSION])
+def on_shard(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return func(*map_tensors(lambda x: x._local if type(x) is DTensor else x, args), **kwargs)
+
+
+@fact("dim_order")
+def on_stand_in(func: Any, x: DTensor, **kwargs: Any) -> Any:
+    return func(x.stand_in(), **kwargs)
+
+
+@handler("share_memory_ record_stream")
+def on_memory(func: Any, x: DTensor, *args: Any) -> Any:
+    return None if func(x._local, *args) is None else x
+
+
+@handler("numpy __array__")
+def to_numpy(func: Any, x: DTensor, *args: Any, **kwargs: Any) -> Any:
+    whole = x.full_tensor()
+    array = func(whole.detach().requires_grad_(x.requires_grad), *args, **kwargs)
+    if array.__array_interface__["data"][0] == whole.data_ptr():
+        array.flags.writeable = False  # In one process, a write would reach the tensor.
+    return array

@@ -1,0 +1,138 @@
+"""Foreach functions and fused optimizer kernels: one local call, and at most one collective, for a whole list."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh._torch.tensor import FOREACH, FUSED_OPTIMIZERS, UNSCALE_GRADIENTS
+from shardmesh.layout import DeviceMesh, Layout
+from shardmesh.tensor.dispatch import on_twins, planned, takes_kept
+from shardmesh.tensor.dtensor import DTensor, wrap
+from shardmesh.tensor.registry import OPS, handler, rule
+from shardmesh.tensor.rules.across import widened
+from shardmesh.tensor.rules.pointwise import pointwise
+from shardmesh.tensor.snapshot import note_writes
+
+_POINTWISE = """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor frac
+    lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
+    tan tanh trunc zero
+"""
+_ELEMENTWISE = [func for name, func in FOREACH.items() if name.rstrip("_") in _POINTWISE.split()]
+# This serves the entries of a list that are not laid out alike, one at a time.
+rule(_ELEMENTWISE, exact=False)(pointwise)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0
+
+
+def _layouts(tensors: Sequence[Any]) -> list[Layout | None]:
+    return [x.sharding if type(x) is DTensor else None for x in tensors]
+
+
+def _shards(tensors: Sequence[Any]) -> list[Any]:
+    return [x._local if type(x) is DTensor else x for x in tensors]
+
+
+def _shared(value: Any) -> Any:
+    """An argument that all entries use, such as a clipping coefficient."""
+    if type(value) is not DTensor:
+        return value
+    return value._local if value.sharding.is_replicated else value.full_tensor()
+
+
+def _misfits(lists: list[Sequence[Any]], layouts: list[Layout | None]) -> set[int]:
+    """The entries for which the function of the shards is not the shard of the function."""
+    odd = {i for i, layout in enumerate(layouts) if layout is not None and layout.gradient is not layout}
+    for others in lists[1:]:
+        if len(others) != len(layouts):
+            raise RuntimeError(f"The lists must have the same length, but have {len(layouts)} and {len(others)}.")
+        if (theirs := _layouts(others)) != layouts:
+            odd.update(i for i, x in enumerate(others) if theirs[i] is not layouts[i] and not _is_constant(x))
+    return odd
+
+
+def _is_constant(x: Any) -> bool:
+    return not isinstance(x, Tensor) or (type(x) is not DTensor and x.ndim == 0 and not x.requires_grad)
+
+
+@handler(_ELEMENTWISE)
+@handler(FUSED_OPTIMIZERS, writes=lambda args, kwargs: [value for value in args if _is_list(value)])
+@takes_kept
+def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
+    op, values = OPS[func], (*args, *kwargs.values())
+    lists = [value for value in values if _is_list(value)]
+    layouts = _layouts(lists[0])
+    odd = _misfits(lists, layouts)
+    shared = [value for value in values if isinstance(value, Tensor)]
+    if any(x.requires_grad or (type(x) is DTensor and x._keeper is not None) for x in shared):
+        odd = set(range(len(layouts)))
+
+    def call(run: Any, of_list: Any, of_other: Any) -> Any:
+        taken = [of_list(value) if _is_list(value) else of_other(value) for value in values]
+        return run(taken[: len(args)], dict(zip(kwargs, taken[len(args) :])))
+
+    def alone(args: Any, kwargs: Any) -> Any:
+        return on_twins(op, args, kwargs, planned)
+
+    results: dict[int, Any] = {i: call(alone, lambda xs, i=i: [xs[i]], lambda x: x) for i in sorted(odd)}
+    fitting = [i for i in range(len(layouts)) if i not in odd]
+    shards = (lambda xs: _shards([xs[i] for i in fitting])) if odd else _shards
+    found = call(lambda args, kwargs: func(*args, **kwargs), shards, _shared) if fitting else ()
+    if op.in_place:
+        for written in op.written(args, kwargs):
+            note_writes(written)
+        return None if func in FUSED_OPTIMIZERS else lists[0]
+    for i, y in zip(fitting, found):
+        results[i] = [y if (layout := layouts[i]) is None else wrap(y, layout)]
+    return tuple(results[i][0] for i in range(len(layouts)))
+
+
+def _joint(layouts: Sequence[Layout | None]) -> DeviceMesh:
+    meshes = list({id(layout.mesh): layout.mesh for layout in layouts if layout is not None}.values())
+    return meshes[0] if len(meshes) == 1 else DeviceMesh.joint(meshes)
+
+
+@handler([FOREACH["norm"]])
+def norms(func: Any, tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    """Every rank gathers the norms of all shards, and takes the norm of those that make up each tensor."""
+    layouts = _layouts(tensors)
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if tracked or ord <= 0 or any(layout is not None and layout.gradient is not layout for layout in layouts):
+        return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors)
+    shards, mesh = _shards(tensors), _joint(layouts)
+    if ord == inf:  # It has no value for an empty shard.
+        shards = [local if local.numel() or not x.numel() else local.new_zeros(1) for x, local in zip(tensors, shards)]
+    cut = [i for i, layout in enumerate(layouts) if layout is not None and not layout.is_replicated]
+    halves = {i for i in cut if dtype is None and shards[i].dtype in (torch.float16, torch.bfloat16)}
+    found = list(func([local.new_zeros(1) if i in halves else local for i, local in enumerate(shards)], ord, dtype))
+    if cut:
+        # Half precision is rounded once, at the end, as in one process.
+        exact = dict(zip(halves, func([shards[i] for i in halves], ord, torch.float32))) if halves else {}
+        counts = {layout: layout.on(mesh).is_first_replica() for layout in set(layouts) if layout is not None}
+        device = found[cut[0]].device
+        parts = [exact.get(i, found[i]) if counts[layouts[i]] else torch.zeros_like(found[i]) for i in cut]  # type: ignore[index]
+        mine = widened(torch.stack([part.to(device) for part in parts]))
+        totals = torch.linalg.vector_norm(mesh.group().all_gather(mine[None], label="foreach_norm"), ord, 0)
+        for i, total in zip(cut, totals.unbind()):
+            found[i] = total.to(found[i])
+    scalar = Layout.whole(mesh, ())
+    return tuple(y if layout is None else wrap(y, scalar) for y, layout in zip(found, layouts))
+
+
+@handler([FOREACH["max"]])
+def maxima(func: Any, tensors: Sequence[Tensor]) -> Any:
+    return tuple(x.max() for x in tensors)
+
+
+@handler([UNSCALE_GRADIENTS], writes=lambda args, kwargs: args[:2])
+def unscale(func: Any, gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """For GradScaler. If any rank finds an overflow, all skip the step."""
+    (flag,) = _shards([found_inf])
+    func(_shards(gradients), flag, _shared(inverse_scale))
+    note_writes(gradients)
+    _joint(_layouts([*gradients, found_inf, inverse_scale])).group().all_reduce_(flag, "max", label="found_inf")

@@ -1,0 +1,97 @@
+"""Products. Each is an einsum, with perhaps a term that is added once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardmesh.tensor.registry import rule
+from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape
+
+
+def contraction(equation: str, factors: Sequence[Any], addend: Operand | None = None, anchor: Any = None) -> Rule:
+    """The rule for an einsum equation, in which "..." broadcasts."""
+    inputs, arrow, output = equation.replace(" ", "").replace("...", ".").partition("->")
+    terms = inputs.split(",")
+    if not arrow:
+        output = "." + "".join(sorted(label for label in inputs if label.isalpha() and inputs.count(label) == 1))
+    if len(terms) != len(factors) or any(not isinstance(x, Operand) or x.dtype is torch.bool for x in factors):
+        raise Unsupported
+    batches = []
+    for term, x in zip(terms, factors):
+        start, count = max(term.find("."), 0), x.ndim - len(term.replace(".", ""))
+        if count < 0 or (count and "." not in term):
+            raise Unsupported
+        batches.append(x.shape[start : start + count])
+    batch = common_shape(batches)
+
+    def labels(term: str, sizes: Sequence[int]) -> list[Any]:
+        before, dots, after = term.partition(".")
+        return [*before, *(broadcast(sizes, batch) if dots else ()), *after]
+
+    operands = {x: labels(term, sizes) for x, term, sizes in zip(factors, terms, batches)}
+    result = labels(output, batch)
+    lengths = {label: length for x in factors for label, length in zip(operands[x], x.shape)}
+    if not set(result) <= set(lengths):
+        raise Unsupported
+    if addend is not None:
+        fitted = broadcast(addend.shape, [lengths[label] for label in result])
+        operands[addend] = [None if d is None else result[d] for d in fitted]
+    summed = [label for label in lengths if label not in result]
+    return Rule(operands, result, summed, [[x] for x in factors], addend, anchor)  # type: ignore[arg-type]
+
+
+_EQUATIONS = {
+    "mm": "ik,kj->ij",
+    "bmm": "bik,bkj->bij",
+    "mv": "ik,k->i",
+    "dot": "k,k->",
+    "vdot": "k,k->",
+    "outer": "i,j->ij",
+    "ger": "i,j->ij",
+}
+_WITH_ADDEND = {
+    "addmm": "ik,kj->ij",
+    "baddbmm": "bik,bkj->bij",
+    "addmv": "ik,k->i",
+    "addr": "i,j->ij",
+}
+
+
+@rule(" ".join(_EQUATIONS), exact=False)
+def product(func: Any, x: Operand, other: Operand) -> Rule:
+    return contraction(_EQUATIONS[func.__name__], [x, other])
+
+
+@rule(" ".join(_WITH_ADDEND), exact=False, in_place=True)
+def product_plus(func: Any, addend: Operand, x: Operand, other: Operand, *, beta: Any = 1, alpha: Any = 1) -> Rule:
+    return contraction(_WITH_ADDEND[func.__name__.rstrip("_")], [x, other], addend)
+
+
+@rule("matmul __matmul__ __rmatmul__ linalg.matmul", exact=False)
+def matmul(func: Any, x: Operand, other: Operand) -> Rule:
+    if func.__name__ == "__rmatmul__":
+        x, other = other, x
+    rows, columns = "i" * (getattr(x, "ndim", 0) > 1), "j" * (getattr(other, "ndim", 0) > 1)
+    return contraction(f"...{rows}k,...k{columns}->...{rows}{columns}", [x, other])
+
+
+@rule("F.linear", exact=False)
+def linear(func: Any, x: Operand, weight: Operand, bias: Operand | None = None) -> Rule:
+    return contraction("...i,oi->...o", [x, weight], bias, anchor=weight)
+
+
+@rule("einsum")
+def einsum(func: Any, equation: str, *operands: Any) -> Rule:
+    if not isinstance(equation, str):
+        raise Unsupported
+    return contraction(equation, operands[0] if isinstance(operands[0], list | tuple) else operands)
+
+
+@rule("tensordot")
+def tensordot(func: Any, x: Operand, other: Operand, dims: Any = 2) -> Rule:
+    if type(dims) is not int or not 0 <= dims <= min(x.ndim, other.ndim):
+        raise Unsupported
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    first, second = letters[: x.ndim], letters[x.ndim - dims :][: other.ndim]
+    return contraction(f"{first},{second}", [x, other])

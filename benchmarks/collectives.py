@@ -136,9 +136,7 @@ def main() -> None:
         header = ["operation", "size", *cells[0][2], *(f"× {peer}" for peer in peers)]
         print_table(f"Microseconds a call on {size} ranks, for the slowest rank", header, rows, "openmpi", "mpi4py")
     ratios["all"] = [row for rows in ratios.values() for row in rows]
-    rows = [
-        [name, *map(geometric_mean, zip(*own)), min(row[0] for row in own)] for name, own in ratios.items()
-    ]
+    rows = [[name, *map(geometric_mean, zip(*own)), min(row[0] for row in own)] for name, own in ratios.items()]
     header = ["ranks", *(f"× {peer}" for peer in peers), "worst cell, × Open MPI"]
     print_table("How many times as fast shardmesh is, by geometric mean", header, rows, "openmpi", "mpi4py")
 

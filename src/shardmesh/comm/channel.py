@@ -6,16 +6,19 @@ import os
 import pickle
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
+from shardmesh._torch.versions import bump_versions
 from shardmesh.comm import observe, packing, registry
-from shardmesh.comm.calls import Call
+from shardmesh.comm.calls import Call, ReduceOp
 from shardmesh.comm.handle import Handle, Order
 from shardmesh.comm.plans import Plan
+from shardmesh.comm.runtime import Event, current
 from shardmesh.comm.streams import CommunicationStream
 from shardmesh.comm.transports.base import Members, Transport
 from shardmesh.comm.transports.staged import Staged
@@ -25,6 +28,8 @@ T = TypeVar("T")
 CPU = torch.device("cpu")
 
 _CACHED_PLANS = 4096
+_PLAIN = {str, int, tuple, type(None), ReduceOp}
+"""The types of arguments whose hash stands for their value."""
 _INLINE = 248
 """Pickles of up to this many bytes travel with their length, in one exchange."""
 
@@ -35,13 +40,16 @@ class Channel:
     def __init__(self, members: Members, requested: str | None) -> None:
         host = registry.connect(members, requested)
         assert host is not None
-        self.host = host
+        self.host, self.pid = host, os.getpid()
         self.members, self.requested = members, requested
         self.order = Order(members.name)
         self.error: CommunicationError | None = None
-        self.shortcuts: dict[Any, Any] = {}
         self.outlives_shutdown = False  # The groups of torch.distributed end with destroy_process_group.
-        self._plans: dict[Any, Plan] = {}
+        self.writer: weakref.ref[Handle[Any]] | None = None
+        """The last asynchronous call that may write to a caller's tensor."""
+        self._tried: Event | None = None
+        """While the last call is a barrier that was only tried: set once the calls before it are done."""
+        self._plans: dict[Any, Any] = {}
         self._devices: dict[torch.device, Transport] = {}
         self._streams: dict[torch.device, CommunicationStream] = {}
         self._inboxes: dict[int, Order] = {}
@@ -52,12 +60,69 @@ class Channel:
         if members.config.log:
             observe.start_logging()
 
-    def issue(self, fn: Callable[[], T], device: torch.device = CPU, async_op: bool = False) -> Any:
-        """Runs `fn` in the group's order: now, or later for a handle."""
+    def collective(
+        self, build: Callable[..., Plan], x: Any, out: Any, label: str, async_op: bool, *arguments: Any
+    ) -> Any:
+        """Any collective whose plan follows from this rank's arguments. `x` and `out` are tensors, or lists of them."""
+        inputs, outputs = packing.check_tensors(x), None
+        plan = self.plan(build, inputs, label, *arguments)
+        if out is not None:
+            in_place = out is x and plan.method in ("broadcast", "all_reduce")
+            outputs = inputs if in_place else packing.check_outputs(out, plan, inputs)
+            packing.check_writable(outputs)
+
+        def run() -> Any:
+            if not isinstance(x, Tensor):
+                results = self.execute(plan, inputs, outputs)
+                return results if plan.has_result else None
+            repeatable = not async_op and plan.has_result and _PLAIN.issuperset(map(type, (label, *arguments)))
+            signature = (build, x, out, label, async_op, *arguments) if repeatable else None
+            (result,) = self.execute(plan, inputs, outputs, signature)
+            return result if plan.has_result else None
+
+        device = CPU if not inputs or inputs[0].is_cpu else inputs[0].device
+        result = self.issue(run, plan.call.name, label, device, async_op)
+        if async_op and outputs:
+            self.writer = weakref.ref(result)
+        return result
+
+    def meet(self, call: Call, async_op: bool = False) -> Any:
+        """A barrier under the header `call`."""
+        return self.issue(lambda: self.perform(call, self.host.barrier, call), call.name, call.label, CPU, async_op)
+
+    def try_meeting(self, call: Call) -> Handle[None]:
+        """Starts a barrier that does not time out, until another call is issued and so has to wait for it."""
+        tried = current.runtime.event()
+
+        def run() -> None:
+            tried.set()
+            self.host.patient_until = float("inf")
+            if self._tried is not tried:
+                self.host.patient_until = 0.0
+            self.perform(call, self.host.barrier, call)
+            self.host.patient_until = 0.0
+            if self._tried is tried:
+                self._tried = None
+
+        self.insist()
+        self._tried = tried
+        return self.order.submit(self.followed(run, call.name, call.label))
+
+    def insist(self) -> None:
+        """Starts the clock of a barrier that was only tried."""
         self.check_open()
-        if self.host.patient_until == float("inf"):
-            self.host.patient_until = time.monotonic()
-        if device.type != "cuda":
+        self._tried = None
+        self.host.patient_until = min(self.host.patient_until, time.monotonic())
+
+    def followed(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
+        return observe.follow(fn, name, label) if self._observers else fn
+
+    def issue(self, fn: Callable[[], T], name: str, label: str, device: torch.device, async_op: bool) -> Any:
+        """Runs `fn` in the group's order: now, or later for a handle."""
+        if self._tried is not None or self.error is not None:
+            self.insist()
+        fn = self.followed(fn, name, label)
+        if device is CPU or device.type != "cuda":
             return self.order.submit(fn) if async_op else self.order.run(fn)
         if device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -79,41 +144,62 @@ class Channel:
         specs = tuple([(x.dtype, x.shape) for x in tensors])
         device = "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
         key = (build, specs, device, label, *arguments)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _CACHED_PLANS:
-                self._plans.clear()
-                self.shortcuts.clear()
-            plan = self._plans[key] = build(self.members.rank, self.members.size, *key[1:])
-        return plan
+        return self._plans.get(key) or self._remember(key, build(self.members.rank, self.members.size, *key[1:]))
 
-    def execute(self, plan: Plan, inputs: Sequence[Tensor], out: Sequence[Tensor] | None = None) -> list[Tensor]:
-        """Carries out a plan, in the group's order."""
-        with torch.no_grad():
+    def header(self, name: str, detail: str = "", label: str = "", root: int | None = None) -> Call:
+        """The header of a call that has no plan."""
+        key = (name, detail, label, root)
+        return self._plans.get(key) or self._remember(key, Call(name, detail, label=label, root=root))
+
+    def _remember(self, key: Any, value: T) -> T:
+        if len(self._plans) >= _CACHED_PLANS:
+            self._plans.clear()
+            self.host.shortcuts.clear()
+        self._plans[key] = value
+        return value
+
+    def execute(
+        self, plan: Plan, inputs: Sequence[Tensor], out: list[Tensor] | None = None, signature: Any = None
+    ) -> list[Tensor]:
+        """Carries out a plan, in the group's order. The transport may learn a shortcut for `signature`."""
+        host, outputs = self.host, out or [x.new_empty(*shape or [()]) for x, shape in zip(inputs, plan.shapes)]
+        if not inputs or inputs[0].is_meta:
+            self.perform(plan.call, host.barrier, plan.call)
+        elif host.takes_views and inputs[0].is_cpu and packing.needs_no_copy(plan, host.rank, inputs, out):
+            self.perform(plan.call, host.carry_out, plan, inputs, outputs)
+            if signature and not self.members.config.log and not self._observers:
+                if len(host.shortcuts) >= _CACHED_PLANS:
+                    host.shortcuts.clear()
+                host.learn(signature, plan, inputs[0], outputs[0])
+                if self._observers or self.error:  # Another thread came in between.
+                    host.shortcuts.clear()
+        else:
+            self._execute_packed(plan, inputs, outputs, fresh=not out)
+        if out:
+            bump_versions(out)
+        return outputs
+
+    def _execute_packed(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], fresh: bool) -> None:
+        with torch.set_grad_enabled(False):
             sources = [packing.pack(x, cut) for x, cut in zip(inputs, plan.splits)]
-            outputs = list(out) if out else [x.new_empty(shape) for x, shape in zip(inputs, plan.shapes)]
-            if not inputs or inputs[0].is_meta:
-                self.perform(plan.call, self.host.barrier, plan.call)
-                return outputs
-            targets = packing.landing(plan, self.members.rank, sources, outputs, fresh=not out)
+            targets = packing.landing(plan, self.members.rank, sources, outputs, fresh)
             transport = self.host if inputs[0].is_cpu else self.device_transport(inputs[0].device, plan.call)
             self.perform(plan.call, getattr(transport, plan.method), plan.call, sources, targets)
             for target, output, cut in zip(targets, outputs, plan.joins):
                 if target is not output:
                     packing.unpack(target, output, cut)
-        if out:
-            torch.autograd.graph.increment_version(outputs)
-        return outputs
 
     def device_transport(self, device: torch.device, call: Call) -> Transport:
         """The transport for a GPU. The call is checked on the CPU first, unless it is about to travel there."""
         if device.type != "cuda":
             raise ValueError(f"collectives take CPU, CUDA and ROCm tensors, not tensors on {device}")
-        if not isinstance(self._devices.get(device), Staged):
-            self.guard(self.host.barrier, call)
         if device not in self._devices:
+            # A header of its own, or a rank that has used its device before would take this barrier for the call.
+            self.guard(self.host.barrier, Call(call.text, "(the first call on its device)"))
             members = dataclasses.replace(self.child(), device=device)
-            self._devices[device] = registry.connect(members, self.requested) or Staged(self.host)
+            self._devices[device] = self.guard(registry.connect, members, self.requested) or Staged(self.host)
+        elif not isinstance(self._devices[device], Staged):
+            self.guard(self.host.barrier, call)
         return self._devices[device]
 
     def perform(self, call: Call, fn: Callable[..., T], *arguments: Any) -> T:
@@ -125,11 +211,11 @@ class Channel:
 
     def report(self, name: str, label: str, nbytes: int, start: float) -> None:
         if self._observers or self.members.config.log:
-            done = observe.Record(self.members.name, name, label, nbytes, time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            done = observe.Record(self.members.name, name, label, nbytes, seconds, start, self.members.ranks)
             if self.members.config.log:
                 observe.log(self.members.rank, done)
-            for observer in list(self._observers):
-                observer(done)
+            observe.publish(done, self._observers)
 
     def guard(self, fn: Callable[..., T], *arguments: Any) -> T:
         """Makes a call on a transport. A failure leaves the ranks out of step, so it closes the group."""
@@ -151,8 +237,10 @@ class Channel:
 
     def _gather_bytes(self, header: Call, data: bytes, lengths: list[int] | None) -> list[memoryview]:
         lengths = lengths or [len(data)] * self.members.size
-        call = Call(header.text, "(object)", counts=[lengths], nbytes=sum(lengths))
-        call.text = header.text
+        key = (header.digest, *lengths)
+        if (call := self._plans.get(key)) is None:
+            call = self._remember(key, Call(header.text, "(object)", counts=[lengths], nbytes=sum(lengths)))
+            call.text = header.text
         received = bytearray(call.nbytes)
         tensors = [[torch.frombuffer(buffer, dtype=torch.uint8)] for buffer in (bytearray(data), received)]
         self.guard(self.host.all_gather, call, *tensors)
@@ -188,14 +276,20 @@ class Channel:
         else:
             error = self.host.closed(f"a call was cut short by {cause!r}")
         self.error = error or self.host.closed()
-        self.shortcuts.clear()
+        self.host.shortcuts.clear()
         for transport in (*self._devices.values(), self.host):
             transport.close(error)
 
     def drain(self) -> None:
-        """Waits for the asynchronous calls, but not for a barrier that was only tried."""
-        if self.error is None and self.host.patient_until != float("inf"):
+        """Waits for the asynchronous calls and the GPU's work, but not for a barrier that was only tried."""
+        if self.error is not None:
+            return
+        if (tried := self._tried) is not None:
+            tried.wait()
+        else:
             self.order.run(lambda: None)
+        for device in self._streams if self.error is None else ():
+            torch.cuda.synchronize(device)
 
     def close(self) -> None:
         self.fail(None)
@@ -213,7 +307,7 @@ def _disown() -> None:
     """A forked child inherits the mappings and sockets, but is no rank: it may neither use them nor say goodbye."""
     for channel in observe.channels.get():
         channel.error = channel.host.closed("this process is a forked child of the rank, such as a DataLoader worker")
-        channel.shortcuts.clear()
+        channel.host.shortcuts.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,6 +5,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, Self, TypeVar
 
@@ -15,8 +16,9 @@ from shardmesh.comm import messages, plans, registry
 from shardmesh.comm.calls import Call, ReduceOp, describe
 from shardmesh.comm.channel import CPU, Channel, wrap
 from shardmesh.comm.config import CommunicationConfig
-from shardmesh.comm.handle import Handle
-from shardmesh.comm.packing import check_outputs, check_tensors, check_writable
+from shardmesh.comm.handle import Handle, check_timeout
+from shardmesh.comm.packing import check_tensors
+from shardmesh.comm.streams import on_current_stream
 from shardmesh.comm.transports.base import Members
 from shardmesh.comm.transports.simulated import is_simulated
 
@@ -51,10 +53,11 @@ class Group:
         self.size: int = members.size if self.is_member else 0
         self.backend: str = backend or members.backend
         self._arrival: Handle[None] | None = None
-        self._writer: weakref.ref[Handle[Any]] | None = None
+        self._collective: Callable[..., Any] = _pass_through
         if self.is_member:
-            self._channel = Channel(members, backend)
-            self.backend = backend or self._channel.host.members.backend
+            self._channel = channel = Channel(members, backend)
+            self._collective = channel.host.accelerate(channel.order, channel.collective, channel.guard)
+            self.backend = backend or channel.host.members.backend
 
     def __repr__(self) -> str:
         return f"Group({self.name!r}, rank={self.rank}, size={self.size}, backend={self.backend!r})"
@@ -103,7 +106,7 @@ class Group:
 
     def reduce(self, x: Many, op: Op = "sum", root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
         """The reduction on the root, and None elsewhere."""
-        return self._collective(plans.reduce, x, None, label, async_op, op, root, keep=self.rank == root)
+        return self._collective(plans.reduce, x, None, label, async_op, op, root)
 
     def all_gather(
         self,
@@ -116,7 +119,8 @@ class Group:
         async_op: bool = False,
     ) -> Any:
         """The ranks' tensors, concatenated along `dim`. Their shapes are equal, unless `sizes` says otherwise."""
-        return self._collective(plans.all_gather, x, out, label, async_op, dim, _sizes_of_each(x, sizes))
+        sizes = None if sizes is None else _sizes_of_each(x, sizes)
+        return self._collective(plans.all_gather, x, out, label, async_op, dim, sizes)
 
     def reduce_scatter(
         self,
@@ -130,7 +134,8 @@ class Group:
         async_op: bool = False,
     ) -> Any:
         """This rank's part, along `dim`, of the reduction."""
-        return self._collective(plans.reduce_scatter, x, out, label, async_op, op, dim, _sizes_of_each(x, sizes))
+        sizes = None if sizes is None else _sizes_of_each(x, sizes)
+        return self._collective(plans.reduce_scatter, x, out, label, async_op, op, dim, sizes)
 
     def all_gather_list(self, x: Tensor, *, label: str = "", async_op: bool = False) -> Any:
         """One tensor from each rank. Their shapes may differ."""
@@ -140,13 +145,13 @@ class Group:
         channel = self._channel
 
         def run() -> list[Tensor]:
-            shapes = channel.share(Call("all_gather_list", describe(x.dtype, ["..."]), label=label), tuple(x.shape))
+            shapes = channel.share(channel.header("all_gather_list", describe(x.dtype, ["..."]), label), tuple(x.shape))
             counts, flat = tuple(map(prod, shapes)), [x.detach().reshape(-1)]
             plan = channel.plan(plans.all_gather, flat, label, 0, (counts,), "all_gather_list")
             parts = channel.execute(plan, flat)[0].split_with_sizes(counts)
             return [part.view(shape).data for part, shape in zip(parts, shapes)]
 
-        return channel.issue(run, x.device, async_op)
+        return channel.issue(run, "all_gather_list", label, x.device, async_op)
 
     def scatter(
         self,
@@ -162,18 +167,25 @@ class Group:
         if not self.is_member:
             return wrap(x, async_op)
         channel, root, sizes = self._channel, plans.check_rank("root", root, self.size), _sizes(sizes)
-        offer = None
+        offer: Any = None
         if self.rank == root:
-            (x,) = check_tensors([x], "the root of a scatter passes")
-            offer = (x.dtype, tuple(x.shape)), x.device.type
-            channel.plan(plans.scatter, [x], label, offer[0], root, dim, sizes)
+            try:
+                (x,) = check_tensors([x], "the root of a scatter passes")
+                offer = (x.dtype, tuple(x.shape)), x.device.type
+            except (TypeError, ValueError) as error:  # Only the root can tell, and the others would wait for it.
+                x, offer = None, error
 
         def run() -> Tensor:
-            spec, device = channel.share(Call("scatter", label=label, root=root), offer)[root]
+            offered = channel.share(channel.header("scatter", "", label, root), offer)[root]
+            if isinstance(offered, Exception):
+                raise offered
+            spec, device = offered
             source = [x if offer and x is not None else torch.empty(0, dtype=spec[0], device=device)]
             return channel.execute(channel.plan(plans.scatter, source, label, spec, root, dim, sizes), source)[0]
 
-        return channel.issue(run, CPU if x is None else x.device, async_op)
+        if offer and x is not None:
+            return channel.issue(run, "scatter", label, x.device, async_op)
+        return channel.issue(on_current_stream(run), "scatter", label, CPU, async_op)
 
     def gather(
         self,
@@ -192,11 +204,11 @@ class Group:
         dim = plans.check_dim(dim, check_tensors([x])[0].shape)
 
         def run() -> Tensor | None:
-            lengths = sizes or self._lengths(Call("gather", label=label, root=root), x, dim, "sizes")
+            lengths = sizes or self._lengths(channel.header("gather", "", label, root), x, dim, "sizes")
             (whole,) = channel.execute(channel.plan(plans.gather, [x], label, root, dim, lengths), [x])
             return whole if self.rank == root else None
 
-        return channel.issue(run, x.device, async_op)
+        return channel.issue(run, "gather", label, x.device, async_op)
 
     def all_to_all(
         self,
@@ -221,7 +233,7 @@ class Group:
         channel.plan(plans.all_to_all, [x], label, *dims, sent, None)
 
         def run() -> Tensor:
-            header = Call("all_to_all", label=label)
+            header = channel.header("all_to_all", "", label)
             if dims[0] != dims[1]:
                 lengths = received or self._lengths(header, x, dims[1], "concat_sizes")
                 plan = channel.plan(plans.all_to_all, [x], label, *dims, sent, lengths)
@@ -233,36 +245,7 @@ class Group:
                 plan = channel.plan(plans.all_to_all, [x], label, *dims, None, None)
             return channel.execute(plan, [x])[0]
 
-        return channel.issue(run, x.device, async_op)
-
-    def _collective(
-        self,
-        build: Callable[..., plans.Plan],
-        x: Many,
-        out: Any,
-        label: str,
-        async_op: bool,
-        *args: Any,
-        keep: bool = True,
-    ) -> Any:
-        if not self.is_member:
-            return wrap(x, async_op)
-        channel, inputs = self._channel, check_tensors(x)
-        plan = channel.plan(build, inputs, label, *args)
-        outputs = None
-        if out is not None:
-            in_place = out is x and plan.method in ("broadcast", "all_reduce")
-            outputs = inputs if in_place else check_outputs(out, plan, inputs)
-            check_writable(outputs)
-
-        def run() -> Any:
-            results = channel.execute(plan, inputs, outputs)
-            return None if not keep else results[0] if isinstance(x, Tensor) else results
-
-        result = channel.issue(run, inputs[0].device if inputs else CPU, async_op)
-        if async_op and outputs:
-            self._writer = weakref.ref(result)
-        return result
+        return channel.issue(run, "all_to_all", label, x.device, async_op)
 
     def _lengths(self, header: Call, x: Tensor, dim: int, argument: str) -> plans.Sizes:
         """Every rank's length along `dim`, if the ranks hold the parts that `torch.tensor_split` would give."""
@@ -290,13 +273,13 @@ class Group:
             return wrap(None, async_op)
         channel, to = self._channel, self._peer("to", to)
         check_tensors([x])
-        writer = self._writer and self._writer()
+        writer, send = channel.writer and channel.writer(), partial(messages.send, channel, x, to, label)
         if x.is_cpu and (writer is None or writer._finished):
-            return wrap(messages.send(channel, x, to, label), async_op)
+            return wrap(channel.followed(send, "send", label)(), async_op)
         # An asynchronous call may be writing `x`, so this message, and those after it, keep their place in the order.
-        result = channel.issue(lambda: messages.send(channel, x, to, label), x.device, async_op)
+        result = channel.issue(send, "send", label, x.device, async_op)
         if async_op and x.is_cpu:
-            self._writer = weakref.ref(result)
+            channel.writer = weakref.ref(result)
         return result
 
     def recv(self, source: int, *, label: str = "", async_op: bool = False) -> Any:
@@ -305,8 +288,8 @@ class Group:
             return wrap(None, async_op)
         channel, source = self._channel, self._peer("source", source)
         inbox = channel.inbox(source)
-        gpu = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        return (inbox.submit if async_op else inbox.run)(lambda: messages.recv(channel, source, label, gpu))
+        receive = channel.followed(on_current_stream(partial(messages.recv, channel, source, label)), "recv", label)
+        return inbox.submit(receive) if async_op else inbox.run(receive)
 
     def _peer(self, what: str, rank: int) -> int:
         if rank == self.rank:
@@ -322,57 +305,54 @@ class Group:
         channel, arrival = self._channel, self._arrival
         if arrival is not None and not channel.order.is_inside():
             self._arrival = None
-            return channel.issue(arrival.wait, CPU, async_op)
-        call = Call("barrier", label=label)
-        return channel.issue(lambda: channel.perform(call, channel.host.barrier, call), CPU, async_op)
+            channel.insist()
+            return arrival if async_op else arrival.wait()
+        return channel.meet(channel.header("barrier", "", label), async_op)
 
     def try_barrier(self, timeout: float, *, label: str = "") -> bool:
         """Whether every rank arrived within `timeout` seconds.
 
         After False this rank's arrival stands, and its next barrier call goes on waiting for the same barrier.
         """
-        if not timeout >= 0:
-            raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
+        check_timeout(timeout)
         if not self.is_member:
             return True
         if self._arrival is None:
-            self._arrival = self.barrier(label=label, async_op=True)
-            self._channel.host.patient_until = float("inf")
+            self._arrival = self._channel.try_meeting(self._channel.header("barrier", "", label))
             timeout = max(timeout, 0.02)  # The progress thread needs a moment to arrive and look.
         if not self._arrival.try_wait(timeout):
             return False
-        self._arrival, self._channel.host.patient_until = None, 0.0
+        self._arrival = None
         return True
 
     def agree(self, value: str, label: str = "") -> None:
         """A barrier that raises RankMismatchError, showing each rank's `value`, unless all are equal."""
         if self.is_member:
-            channel, call = self._channel, Call("agree", str(value), label=label)
-            channel.issue(lambda: channel.perform(call, channel.host.barrier, call))
+            self._channel.meet(self._channel.header("agree", str(value), label))
 
     def all_gather_object(self, obj: T, *, label: str = "", async_op: bool = False) -> Any:
         """A list with every rank's `obj`. Objects are pickled, so this is for control data among trusted ranks."""
-        return self._objects(Call("all_gather_object", label=label), obj, None, async_op)
+        return self._objects("all_gather_object", label, obj, None, async_op)
 
     def broadcast_object(self, obj: T, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
         """The root's `obj`, pickled."""
         root = plans.check_rank("root", root, self.size) if self.is_member else root
-        return self._objects(Call("broadcast_object", label=label, root=root), obj, root, async_op)
+        return self._objects("broadcast_object", label, obj, root, async_op)
 
-    def _objects(self, call: Call, obj: Any, root: int | None, async_op: bool) -> Any:
+    def _objects(self, name: str, label: str, obj: Any, root: int | None, async_op: bool) -> Any:
         if not self.is_member:
             return wrap(obj, async_op)
         channel, data = self._channel, pickle.dumps(obj) if root in (None, self.rank) else b""
 
         def run() -> Any:
             start = time.perf_counter()
-            items = channel.share(call, data)
-            channel.report(call.name, call.label, sum(map(len, items)), start)
+            items = channel.share(channel.header(name, "", label, root), data)
+            channel.report(name, label, sum(map(len, items)), start)
             return list(map(pickle.loads, items)) if root is None else pickle.loads(items[root])
 
-        return channel.issue(run, CPU, async_op)
+        return channel.issue(run, name, label, CPU, async_op)
 
-    def submit(self, fn: Callable[[], T], device: torch.device | str = CPU) -> Handle[T]:
+    def submit(self, fn: Callable[[], T], device: torch.device | str = CPU, label: str = "") -> Handle[T]:
         """Runs `fn()` in the group's order, on its progress thread, in the caller's grad mode.
 
         `fn` may make blocking calls on this group, and on groups that only such functions use. For a GPU, `fn` runs
@@ -381,8 +361,8 @@ class Group:
         """
         if not self.is_member:
             return Handle.completed(fn())
-        handle = self._channel.issue(fn, torch.device(device), async_op=True)
-        self._writer = weakref.ref(handle)
+        handle = self._channel.issue(fn, "submit", label, torch.device(device), async_op=True)
+        self._channel.writer = weakref.ref(handle)
         return handle
 
     def shared_buffer(self, nbytes: int, *, label: str = "") -> Tensor | None:
@@ -395,7 +375,8 @@ class Group:
         if not self.is_member:
             return None
         channel, call = self._channel, Call("shared_buffer", f"{nbytes} bytes", label=label)
-        return channel.issue(lambda: channel.perform(call, channel.host.shared_buffer, call, nbytes))
+        run = partial(channel.perform, call, channel.host.shared_buffer, call, nbytes)
+        return channel.issue(run, call.name, label, CPU, False)
 
     # New groups
 
@@ -425,7 +406,7 @@ class Group:
             with channel.child().among(own, name=name, backend=self.backend) as members:
                 return Group(members, backend)
 
-        return channel.issue(run)
+        return channel.issue(run, call.name, name, CPU, False)
 
     def duplicate(self, name: str) -> "Group":
         """A new group of the same members, with an order of its own."""
@@ -436,5 +417,10 @@ def _sizes(sizes: Iterable[int] | None) -> plans.Sizes | None:
     return None if sizes is None else tuple(map(operator.index, sizes))
 
 
-def _sizes_of_each(x: Many, sizes: Any) -> tuple[plans.Sizes | None, ...] | None:
-    return None if sizes is None else tuple(map(_sizes, [sizes] if isinstance(x, Tensor) else sizes))
+def _sizes_of_each(x: Many, sizes: Any) -> tuple[plans.Sizes | None, ...]:
+    return tuple(map(_sizes, [sizes] if isinstance(x, Tensor) else sizes))
+
+
+def _pass_through(build: object, x: Many, out: object, label: str, async_op: bool, *_: object) -> Any:
+    """An outsider's collective."""
+    return wrap(x, async_op)

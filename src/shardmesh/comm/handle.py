@@ -14,6 +14,11 @@ from shardmesh.comm.runtime import current
 T = TypeVar("T")
 
 
+def check_timeout(timeout: float) -> None:
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
+
+
 class Handle(Generic[T]):
     """An operation in progress. It keeps its buffers alive; leave them alone until it is done."""
 
@@ -47,8 +52,7 @@ class Handle(Generic[T]):
 
     def try_wait(self, timeout: float) -> bool:
         """Waits for at most `timeout` seconds, and tells whether the operation ended. Raises its error if it failed."""
-        if not timeout >= 0:
-            raise ValueError(f"timeout must be zero or more seconds, not {timeout}")
+        check_timeout(timeout)
         if not self._finished and not self._event.wait(min(timeout, threading.TIMEOUT_MAX)):
             return False
         self.wait()
@@ -119,6 +123,14 @@ class Order:
         finally:
             self._release()
 
+    def adopt(self, fn: Callable[[], T]) -> T:
+        """Runs `fn` for a caller that holds the turn, and will release it."""
+        try:
+            self._runner = threading.get_ident()
+            return fn()
+        finally:
+            self._runner = None
+
     def submit(self, fn: Callable[[], T]) -> Handle[T]:
         if self.is_inside():  # Queued, it would wait for the function that is about to wait for it.
             return Handle.completed(fn())
@@ -145,7 +157,8 @@ class Order:
     def _release(self) -> None:
         self._runner = None
         self.turn.release()
-        self.resume()
+        if self.queue:
+            self.resume()
 
     def _run_next(self) -> None:
         fn, handle, grad, inference = self.queue.popleft()

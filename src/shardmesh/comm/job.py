@@ -50,6 +50,12 @@ def init(
         store, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
     else:
         rank, size = _position(rank, size)
+        if (
+            joined is not None
+            and joined._channel.pid != os.getpid()
+            and (joined.rank, joined.size) == (rank, size) != (0, 1)
+        ):
+            return joined  # A fork of a rank, such as a DataLoader worker, would wait in vain to join a second time.
         store = _store(rank, size, config)
         if torch.cuda.device_count() > 1 and not torch.cuda.is_initialized():
             device()  # So that "cuda" means this rank's own GPU, unless the program has chosen already.

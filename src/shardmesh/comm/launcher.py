@@ -1,5 +1,7 @@
 """The process that `spawn` starts: it forks the ranks, and outlives none of them."""
 
+import ctypes
+import gc
 import importlib
 import os
 import pickle
@@ -18,17 +20,29 @@ from shardmesh.comm import job, registry
 from shardmesh.comm.spawn import Failure, run_rank
 from shardmesh.comm.transports.shm import ShmBackend
 
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
-def main(descriptors: list[int], backend: str | None) -> None:
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def main(descriptors: list[int], backend: str | None, parent: int) -> None:
     control, *connections = map(Connection, descriptors)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if backend in (None, "shm") and len(connections) > 1 and ShmBackend().is_available():
         importlib.import_module("shardmesh.comm.transports.shm.transport")  # Compiled or loaded once, for all ranks.
-    ranks = {}
+    _prctl(_SET_CHILD_SUBREAPER, 1)  # What a dead rank had started becomes this process's, and so can be found.
+    gc.freeze()  # A collection in a rank would otherwise visit, and so copy, all that was imported.
+    ranks, launcher = {}, os.getpid()
     for rank, connection in enumerate(connections):
         if (pid := os.fork()) == 0:
+            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            if os.getppid() != launcher:
+                os._exit(1)
             for other in (control, *connections[rank + 1 :]):
                 other.close()
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -37,21 +51,25 @@ def main(descriptors: list[int], backend: str | None) -> None:
             return
         ranks[pid] = rank
         connection.close()
-    threading.Thread(target=_kill_ranks_after, args=(control,), daemon=True).start()
+    threading.Thread(target=_kill_ranks_after, args=(control, parent), daemon=True).start()
     while ranks:
         pid, status = os.wait()
-        code = os.waitstatus_to_exitcode(status)
-        how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        rank = ranks.pop(pid)
-        with suppress(OSError):
-            control.send((rank, how))
+        if pid in ranks:
+            with suppress(OSError):
+                control.send((ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+    _kill_descendants()
     os._exit(0)
 
 
-def _kill_ranks_after(control: Connection) -> None:
+def _kill_ranks_after(control: Connection, parent: int) -> None:
     with suppress(EOFError, OSError):
-        control.recv()
-    for process in reversed(psutil.Process().children(recursive=True)):
+        while not control.poll(0.2) and os.getppid() == parent:  # A fork of the parent may keep the connection open.
+            pass
+    _kill_descendants()
+
+
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             process.kill()
 

@@ -6,7 +6,6 @@ came, and so could deadlock against a collective, unseen by any check.
 
 import json
 import time
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -38,8 +37,7 @@ def send(channel: Channel, x: Tensor, to: int, label: str) -> None:
     channel.report("send", label, payload.nbytes, start)
 
 
-def recv(channel: Channel, source: int, label: str, stream: torch.cuda.Stream | None) -> Tensor:
-    """A GPU tensor arrives on `stream`, the one that was current where `recv` was called."""
+def recv(channel: Channel, source: int, label: str) -> Tensor:
     start = time.perf_counter()
     header = bytearray(_HEADER_BYTES)
     channel.guard(channel.host.recv, torch.frombuffer(header, dtype=torch.uint8), source)
@@ -51,7 +49,6 @@ def recv(channel: Channel, source: int, label: str, stream: torch.cuda.Stream | 
             _transport(channel, x).recv(x, source)
         return x
 
-    with nullcontext() if stream is None else torch.cuda.stream(stream):
-        x = channel.guard(receive)
+    x = channel.guard(receive)
     channel.report("recv", label, x.nbytes, start)
     return x

@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
-from shardmesh.comm.runtime import RankLocal
+import torch
+
+from shardmesh.comm.runtime import RankLocal, current
 
 if TYPE_CHECKING:
     from shardmesh.comm.channel import Channel
 
+T = TypeVar("T")
 logger = logging.getLogger("shardmesh.comm")
 
 
@@ -24,6 +27,9 @@ class Record:
         name: The operation, with no trailing underscore: "all_reduce", "barrier", "send".
         bytes: The size of the whole payload: the larger of input and output.
         seconds: Time on the host, waiting for other ranks included. GPU work may end later.
+        start: When it began, by `time.perf_counter`.
+        ranks: The group's members, as ranks of the world.
+        origin: What the observer's `origin` function returned where the call was issued.
     """
 
     group: str
@@ -31,23 +37,57 @@ class Record:
     label: str
     bytes: int
     seconds: float
+    start: float
+    ranks: tuple[int, ...]
+    origin: Any = None
 
 
-observers: RankLocal[list[Callable[[Record], None]]] = RankLocal(list)
+class Observer(NamedTuple):
+    report: Callable[[Record], None]
+    origin: Callable[[], Any] | None
+
+
+observers: RankLocal[list[Observer]] = RankLocal(list)
 channels: "RankLocal[WeakSet[Channel]]" = RankLocal(WeakSet)
 
 
 @contextmanager
-def observe(observer: Callable[[Record], None]) -> Iterator[None]:
-    """Calls `observer` after each of this rank's operations, on any group, from the thread that ran it."""
-    active = observers.get()
-    active.append(observer)
+def observe(observer: Callable[[Record], None], origin: Callable[[], Any] | None = None) -> Iterator[None]:
+    """Calls `observer` after each of this rank's operations, on any group, from the thread that ran it.
+
+    `origin` is called on the thread that issues an operation, or that submits the function which does. Meanwhile each
+    operation is also a span in `torch.profiler`.
+    """
+    active, entry = observers.get(), Observer(observer, origin)
+    active.append(entry)
     for channel in list(channels.get()):
-        channel.shortcuts.clear()  # They skip the reporting, which is why it costs nothing at other times.
+        channel.host.shortcuts.clear()  # They skip the reporting, which is why it costs nothing at other times.
     try:
         yield
     finally:
-        active.remove(observer)
+        active.remove(entry)
+
+
+def follow(fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
+    """Notes where an operation is issued, and opens its span here: the profiler does not see progress threads."""
+    origins = current.origins or {id(entry): entry.origin() for entry in observers.get() if entry.origin}
+    span = torch.profiler.record_function(f"shardmesh::{name} {label}".rstrip())
+    span.__enter__()
+
+    def run() -> T:
+        outer, current.origins = current.origins, origins
+        try:
+            return fn()
+        finally:
+            current.origins = outer
+            span.__exit__(None, None, None)
+
+    return run
+
+
+def publish(done: Record, audience: list[Observer]) -> None:
+    for entry in list(audience):
+        entry.report(replace(done, origin=(current.origins or {}).get(id(entry))) if entry.origin else done)
 
 
 @contextmanager

@@ -10,20 +10,22 @@ from torch import Tensor
 from shardmesh.comm.calls import describe
 from shardmesh.comm.plans import Cut, Plan
 
+_NEVER = -(2**62)
+
 
 def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:
     """A tensor, or a list of tensors on one device, as a list."""
-    tensors = list(value) if isinstance(value, list | tuple) else [value]
+    tensors = list(value) if isinstance(value, (list, tuple)) else [value]
     for x in tensors:
         if not isinstance(x, Tensor):
             raise TypeError(f"{what} tensors, not {type(x).__name__}")
-        if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{what} plain tensors, not {type(x).__name__}: pass its local data, as from to_local()")
         if x.layout is not torch.strided or x.is_nested or x.is_quantized:
             raise TypeError(f"{what} dense tensors: convert a sparse, nested or quantized one first")
         if not (x.data_ptr() or x.is_meta or x.numel() == 0):
             raise ValueError(f"{what} tensors with data, but the storage of {describe(x.dtype, x.shape)} was freed")
-        if x.device != tensors[0].device:
+        if x is not tensors[0] and x.device != tensors[0].device:
             raise ValueError(f"{what} tensors on one device, not on {tensors[0].device} and {x.device}")
     return tensors
 
@@ -75,23 +77,51 @@ def unpack(packed: Tensor, output: Tensor, cut: Cut) -> None:
 def landing(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], fresh: bool) -> list[Tensor]:
     """Where the transport should write: the outputs themselves, or stand-ins for those that it could not take."""
     direct = [cut is None and (fresh or _is_dense(output)) for output, cut in zip(outputs, plan.joins)]
-    if not fresh and _overlap(plan, rank, sources, outputs, direct):
+    if not fresh and any(direct) and _overlap(plan, rank, sources, outputs, direct):
         direct = [False] * len(outputs)
     return [x if ok else torch.empty(x.shape, dtype=x.dtype, device=x.device) for x, ok in zip(outputs, direct)]
 
 
+def needs_no_copy(plan: Plan, rank: int, inputs: Sequence[Tensor], out: Sequence[Tensor] | None) -> bool:
+    """Whether a transport that takes views can use these very tensors."""
+    for x in inputs if not out or out is inputs else (*inputs, *out):
+        if x.is_conj() or x.is_neg():
+            return False
+    return not out or not _overlap(plan, rank, inputs, out, [True] * len(out))
+
+
+def extent(x: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if x.is_contiguous():
+        return x.nbytes
+    return (1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride()))) * x.itemsize
+
+
+def alias(plan: Plan, rank: int, index: int, source: Tensor, output: Tensor) -> int:
+    """How many bytes into an output its input may start and still share memory with it, or else `_NEVER`."""
+    dense = source.is_contiguous() and output.is_contiguous()
+    if plan.method in ("all_reduce", "broadcast") and (dense or source.stride() == output.stride()):
+        return 0
+    if plan.method == "all_gather" and dense and plan.joins[index] is None:
+        return sum(plan.call.counts[index][:rank]) * source.itemsize
+    return _NEVER
+
+
 def _overlap(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], direct: list[bool]) -> bool:
-    """Whether an output shares memory with another tensor, other than in the ways that transports allow."""
+    """Whether an output may share memory with another tensor, other than in the ways that transports allow."""
+    in_place = plan.method in ("all_reduce", "broadcast")
+    if in_place and len(outputs) == 1 and sources[0] is outputs[0]:
+        return False
     spans = []
     for index, (source, output) in enumerate(zip(sources, outputs)):
         start, written = source.data_ptr(), output.data_ptr()
         if direct[index]:
-            spans.append((written, output.nbytes, True))
-            if plan.method == "all_gather":
-                written += sum(plan.call.counts[index][:rank]) * source.itemsize
-            if start == written and plan.method in ("all_gather", "all_reduce", "broadcast"):
+            spans.append((written, nbytes := extent(output), True))
+            if source is output and in_place:
                 continue
-        spans.append((start, source.nbytes, False))
+            if 0 <= start - written < nbytes and start - written == alias(plan, rank, index, source, output):
+                continue
+        spans.append((start, extent(source), False))
     any_end = written_end = 0
     for start, nbytes, is_written in sorted(spans):
         if nbytes and start < (any_end if is_written else written_end):

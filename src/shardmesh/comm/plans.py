@@ -31,8 +31,9 @@ class Plan:
     method: str
     call: Call
     shapes: Sequence[Shape]
-    splits: Sequence[Cut]
-    joins: Sequence[Cut]
+    splits: list[Cut]
+    joins: list[Cut]
+    has_result: bool = True
 
 
 def even_sizes(length: int, parts: int) -> Sizes:
@@ -166,7 +167,7 @@ def reduce(rank: int, size: int, specs: Sequence[Spec], device: str, label: str,
     counts = [_with((0,) * size, root, prod(shape)) for _, shape in specs]
     call = _whole("reduce", specs, device, label=label, op=_check_op(op, specs), root=root, counts=counts)
     shapes = [shape if rank == root else (0,) for _, shape in specs]
-    return Plan("reduce_scatter", call, shapes, [None] * len(specs), [None] * len(specs))
+    return Plan("reduce_scatter", call, shapes, [None] * len(specs), [None] * len(specs), has_result=rank == root)
 
 
 def reduce_scatter(

@@ -56,6 +56,8 @@ class Runtime:
 class _Current(threading.local):
     runtime = Runtime()
     in_background = False
+    origins: dict[int, Any] | None = None
+    """For each observer, where the operation that this thread is running was issued."""
 
 
 current = _Current()

@@ -1,8 +1,10 @@
 """Running a function on local ranks."""
 
+import copy
 import operator
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -64,9 +66,43 @@ def run_rank(join: Callable[[], Group], fn: Callable[..., T], args: tuple[Any, .
         job.leave(drain=False)
 
 
+def _exit_error(rank: int, size: int, how: str) -> PeerLostError:
+    return PeerLostError(f"rank {rank} of {size} {how} before it returned", peer=rank)
+
+
+def _describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _for_caller(error: BaseException, rank: int, size: int) -> BaseException:
+    """A rank's `sys.exit` must not end the caller, least of all silently."""
+    if not isinstance(error, SystemExit):
+        return error
+    lost = _exit_error(rank, size, f"called sys.exit({error.code!r})")
+    lost.__cause__ = error
+    return lost
+
+
+def _own_copy(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A simulated rank gets its own arguments, as a process would. What cannot be copied is shared."""
+    copies, memo = list(args), {}  # type: ignore[var-annotated]
+    for index, arg in enumerate(args):
+        attempt = dict(memo)
+        with suppress(Exception):
+            copies[index], memo = copy.deepcopy(arg, attempt), attempt
+    return tuple(copies)
+
+
 def _first_cause(errors: dict[int, BaseException]) -> BaseException:
     """The earliest error that is not merely the echo of another rank's."""
-    return min(errors.values(), key=lambda e: isinstance(e, CommunicationError) + isinstance(e, PeerLostError))
+
+    def distance(rank: int) -> int:
+        error = errors[rank]
+        if isinstance(error, PeerLostError):
+            return 0 if error.rank is None else 2  # The first kind tells of this rank's own exit.
+        return isinstance(error, CommunicationError)
+
+    return errors[min(errors, key=distance)]
 
 
 def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: CommunicationConfig) -> list[T]:
@@ -77,10 +113,10 @@ def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: Co
     def main(rank: int) -> None:
         members = Members("world", rank, ranks, config, "world", store, exchange=lambda value: [value])
         try:
-            results[rank] = run_rank(lambda: job.enter(Group(members, "simulated")), fn, args)
+            results[rank] = run_rank(lambda: job.enter(Group(members, "simulated")), fn, _own_copy(args))
         except BaseException as error:
             error.add_note(f"Raised on rank {rank} of {size}.")
-            errors[rank] = error
+            errors[rank] = _for_caller(error, rank, size)
 
     Simulator(size).run(main)
     if errors:
@@ -138,7 +174,10 @@ class Processes:
         ours, theirs = zip(*(Pipe() for _ in range(size + 1)))
         self._control, *self._ranks = ours
         descriptors = [connection.fileno() for connection in theirs]
-        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; main({descriptors}, {backend!r})"
+        code = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; "
+            f"main({descriptors}, {backend!r}, {os.getpid()})"
+        )
         self._launcher = subprocess.Popen(
             [sys.executable, "-c", code, *sys.argv[1:]],
             pass_fds=descriptors,
@@ -160,12 +199,14 @@ class Processes:
         with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
             port = listener.getsockname()[1]
             store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-        for connection in self._ranks[:size]:
-            with suppress(ConnectionError):  # The launcher will tell how the rank died.
-                connection.send((port, size, os.getcwd()))
-                connection.send_bytes(task)
-        results, errors = self._collect(size)
-        del store
+        try:
+            for connection in self._ranks[:size]:
+                with suppress(ConnectionError):  # The launcher will tell how the rank died.
+                    connection.send((port, size, os.getcwd()))
+                    connection.send_bytes(task)
+            results, errors = self._collect(size)
+        finally:
+            del store  # A traceback, which a notebook keeps, would keep it listening.
         if errors:
             raise _first_cause(errors)
         return [results[rank] for rank in range(size)]
@@ -184,19 +225,21 @@ class Processes:
                 break
             if connection := next((c for c in listening if c in ready), None):  # A rank's result comes before its exit.
                 rank = listening.pop(connection)
-                with suppress(EOFError, OSError):
-                    value = connection.recv()
-                    if isinstance(value, Failure):
-                        errors[rank] = value.rebuild(rank)
-                    else:
-                        results[rank] = value
+                try:
+                    reply = connection.recv_bytes()
+                except (EOFError, OSError):
+                    continue
+                if isinstance(value := pickle.loads(reply), Failure):
+                    errors[rank] = _for_caller(value.rebuild(rank), rank, size)
+                else:
+                    results[rank] = value
                 continue
             try:
-                rank, how = self._control.recv()
+                rank, code = self._control.recv()
             except (EOFError, OSError):
                 raise CommunicationError("the process that launches the ranks died; see its output") from None
-            if rank not in results and rank not in errors:
-                deaths[rank] = PeerLostError(f"rank {rank} of {size} {how} before it returned", peer=rank)
+            if rank < size and rank not in results and rank not in errors:
+                deaths[rank] = _exit_error(rank, size, _describe_exit(code))
         else:
             self.reusable = not deaths
         return results, deaths | errors

@@ -1,5 +1,6 @@
 """Asynchronous calls on GPU tensors, which a stream carries instead of a thread."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardmesh.comm.handle import Handle
+from shardmesh.comm.handle import Handle, check_timeout
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class StreamHandle(Handle[T]):
         return self._value
 
     def try_wait(self, timeout: float) -> bool:
+        check_timeout(timeout)
         deadline = time.monotonic() + timeout
         while not self.done():
             if time.monotonic() >= deadline:
@@ -52,6 +54,26 @@ def _record(value: Any, stream: torch.cuda.Stream) -> None:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             _record(item, stream)
+
+
+def on_current_stream(fn: Callable[[], T]) -> Callable[[], T]:
+    """Wraps a function that learns only from a peer that its result is on a GPU, and that another thread may run.
+
+    The current device and stream belong to a thread, so the caller's are carried along. The result is complete before
+    it is returned, since nothing tells on which stream it will be awaited.
+    """
+    if not torch.cuda.is_initialized():
+        return fn
+    stream, caller = torch.cuda.current_stream(), threading.get_ident()
+
+    def run() -> T:
+        with torch.cuda.stream(stream):
+            result = fn()
+        if getattr(result, "is_cuda", False) and threading.get_ident() != caller:
+            stream.synchronize()
+        return result
+
+    return run
 
 
 class CommunicationStream:

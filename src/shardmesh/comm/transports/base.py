@@ -15,6 +15,8 @@ from torch import Tensor
 
 from shardmesh.comm.calls import Call, name_ranks, tabulate
 from shardmesh.comm.config import CommunicationConfig
+from shardmesh.comm.handle import Order
+from shardmesh.comm.plans import Plan
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError, PeerLostError, RankMismatchError
 
 Tensors = Sequence[Tensor]
@@ -99,8 +101,13 @@ class Transport(ABC):
     meanwhile. After any exception the group closes the transport.
     """
 
+    takes_views = False
+    """Whether `carry_out` may be used."""
+
     def __init__(self, members: Members) -> None:
         self.members = members
+        self.shortcuts: dict[int, Any] = {}
+        """What `learn` has kept. The group empties it whenever calls must take the ordinary way."""
         self.rank, self.size = members.rank, members.size
         self.sequence = 0
         self.patient_until = 0.0
@@ -154,6 +161,17 @@ class Transport(ABC):
         self.barrier(call)
         return None
 
+    def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
+        """Runs `plan.method` on tensors that were not packed: they have any strides, and the plan's cuts."""
+        raise NotImplementedError
+
+    def accelerate(self, order: Order, collective: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
+        """A stand-in for `Channel.collective` that is quicker for the calls that `learn` has seen."""
+        return collective
+
+    def learn(self, arguments: Sequence[Any], plan: Plan, x: Tensor, out: Tensor) -> None:  # noqa: B027
+        """Notes that `carry_out` has served a valid call of `Channel.collective` with these arguments."""
+
     def expired(self, started: float) -> bool:
         """Whether a wait that began at `started`, by `time.monotonic`, has lasted too long."""
         return time.monotonic() - max(started, self.patient_until) > self.members.config.timeout
@@ -179,7 +197,8 @@ class Transport(ABC):
         missing, timeout = sorted(missing), self.members.config.timeout
         return CommunicationTimeoutError(
             f"timed out after {timeout:g} s waiting for {self._name(missing)} in {text}\n"
-            "A missing rank is stuck, stopped or slow. If it is only slow, raise CommunicationConfig(timeout=...).",
+            "A missing rank is stopped, stuck, or waiting in another call or group. "
+            "If it is only slow, raise CommunicationConfig(timeout=...).",
             timeout=timeout,
             missing=missing,
             **self._origin(),

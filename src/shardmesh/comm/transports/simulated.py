@@ -4,7 +4,7 @@ import random
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,12 +91,18 @@ class Simulator:
         self.ready.append(task)
 
     def pass_baton(self) -> None:
+        if not self.ready and self.deadlines:  # A rank that polls for ever is not blocked, so only time can tell.
+            for wait in [wait for wait in self.blocked if wait.transport.expired(wait.started)]:
+                wait.end(wait.transport.timed_out(wait.text, wait.missing()))
         if not self.ready and self.deadlines:
             task = min(self.deadlines, key=self.deadlines.__getitem__)
             time.sleep(max(0, self.deadlines.pop(task) - time.monotonic()))
             self.ready.append(task)
         if not self.ready and self.blocked:
-            waits = {wait.transport.members.ranks[wait.transport.rank]: wait.text for wait in self.blocked}
+            texts = defaultdict(list)
+            for wait in self.blocked:
+                texts[wait.transport.runtime.index].append(wait.text)
+            waits = {rank: ", and ".join(own) for rank, own in texts.items()}
             for wait in list(self.blocked):
                 wait.end(wait.transport.deadlock(waits))
         if not self.ready:
@@ -162,8 +168,9 @@ class _Event:
 class _Wait:
     """A rank that is blocked in a transport."""
 
-    def __init__(self, transport: "SimulatedTransport", text: str) -> None:
+    def __init__(self, transport: "SimulatedTransport", text: str, missing: Callable[[], Iterable[int]]) -> None:
         self.transport, self.text = transport, f'{text}  on group "{transport.members.name}"'
+        self.started, self.missing = time.monotonic(), missing
         self._event = transport.runtime.event()
         self._error: BaseException | None = None
         transport.runtime.simulator.blocked[self] = None
@@ -238,7 +245,8 @@ class SimulatedTransport(Transport):
     def _meet(self, call: Call, move: Move | None = None, inputs: Tensors = (), outputs: Tensors = ()) -> None:
         self.sequence += 1
         self._check(self._meeting.gone)
-        arrivals, wait = self._meeting.arrivals, _Wait(self, call.text)
+        arrivals = self._meeting.arrivals
+        wait = _Wait(self, call.text, lambda: set(range(self.size)) - set(arrivals))
         # Detached, or inference tensors and tensors that require grad would depend on the last rank's modes.
         arrivals[self.rank] = call, [x.data.view(-1) for x in inputs], [x.data.view(-1) for x in outputs], wait
         if len(arrivals) == self.size:
@@ -289,7 +297,7 @@ class SimulatedTransport(Transport):
         mail = self._meeting.mail[source, self.rank]
         if not mail:
             self._check([source, self.rank])
-            wait = self._meeting.readers[source, self.rank] = _Wait(self, f"recv(source={source})")
+            wait = self._meeting.readers[source, self.rank] = _Wait(self, f"recv(source={source})", lambda: [source])
             wait.block()
         tensor.copy_(mail.popleft())
 

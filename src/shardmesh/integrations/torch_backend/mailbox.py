@@ -108,8 +108,8 @@ class Mailbox:
         time.sleep(min((time.monotonic() - request.posted) / 8, 0.02))
 
     def _fetch(self, source: int) -> None:
-        tag = int(messages.recv(self._channel, source, "tag", None))
-        self._deliver(source, tag, messages.recv(self._channel, source, "", None))
+        tag = int(messages.recv(self._channel, source, "tag"))
+        self._deliver(source, tag, messages.recv(self._channel, source, ""))
 
     def _deliver(self, source: int, tag: int, message: Tensor) -> None:
         with self._matching:

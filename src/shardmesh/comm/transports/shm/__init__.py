@@ -1,7 +1,8 @@
 """Shared memory, for the ranks of one Linux host.
 
 `programs` turns a call into a list of copies and reductions, `engine` runs such a list, and `transport` deals with
-whatever interrupts it. Numba is imported when the first transport is made.
+whatever interrupts it. `shortcut` takes a repeated call straight to the engine.
+Numba is imported when the first transport is made.
 """
 
 import platform

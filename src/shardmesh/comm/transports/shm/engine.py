@@ -19,7 +19,6 @@ from shardmesh.comm.transports.shm.native import (
     load_acquire,
     memcpy,
     pause,
-    process_vm_readv,
     sched_getcpu,
     sched_yield,
     scratch,
@@ -27,28 +26,31 @@ from shardmesh.comm.transports.shm.native import (
     syscall,
     words,
 )
+from shardmesh.comm.transports.shm.views import transfer
 
-# The shared segment starts with the bell, a futex whose lowest bit says that someone sleeps, and each rank's last core.
-CORES = 128
+# The shared segment starts with the bell, a futex whose lowest bit says that someone sleeps. Then come the time until
+# which the cores count as contested, and each rank's last core.
+CONTESTED_UNTIL, CORES = 64, 128
 SLOT_HEADER = 16
 SLOT_BYTES = 2**20
 SLOT_STRIDE = SLOT_BYTES + 4096 + 256
 
-# The words of a rank's private state.
-(RANK, SIZE, SEGMENT, SLOTS, PIDS, SOURCES, FOLD, STEP, SEQUENCE, PROGRAM, ADDRESSES, ROUND, POSTED, FIRST_PUT,
- FIRST_TAKE, STATE_WORDS) = range(16)  # fmt: skip
+# The words of a rank's private state. OPERANDS points to two words for each tensor: its address, and its view or 0.
+(RANK, SIZE, SEGMENT, SLOTS, SOURCES, SPARE, FOLD, STEP, SEQUENCE, RUNNING, PROGRAM, OPERANDS, ROUND, POSTED, FIRST_PUT,
+ FIRST_TAKE, STATE_WORDS) = range(17)  # fmt: skip
 
 # The words of a program: a header, then the rows to run before each flag, then those to run after.
 DIGEST, ROUNDS, CHUNK, PUTS, ROWS, HEADER_WORDS = range(6)
 OP, START, LENGTH, SOURCE, SOURCE_OFFSET, TARGET, TARGET_OFFSET, LANE, ARGUMENT, FORWARD, ROW_WORDS = range(11)
-PUT, PUT_ADDRESS, GET, COPY, REDUCE, READ = range(6)
+PUT, GET, COPY, REDUCE = range(4)
 
-DONE, WAITING, MISMATCH, UNREADABLE = range(4)
+DONE, WAITING, MISMATCH, ABANDONED = range(4)
 
 # How to wait. A caller that holds the GIL never sleeps. A progress thread leaves the core to the computation.
 HOLDING_GIL, FOREGROUND, BACKGROUND, ASLEEP = range(4)
 _PATIENCE_NS = (50_000, 300_000, 20_000, 0)
 _YIELD_AFTER_NS = 10_000
+_SLOW_YIELD_NS, _CONTESTED_NS = 1_500_000, 20_000_000
 _NAP_NS = 50_000_000
 _FUTEX_WAIT, _FUTEX_WAKE, _CLOCK_MONOTONIC = 0, 1, 1
 
@@ -90,12 +92,16 @@ def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: i
         if in_the_way or spins % 32 == 0:
             now = _now()
             start = start or now
-            if now - start >= _PATIENCE_NS[manner]:
+            give_way = in_the_way or (manner != BACKGROUND and now - start > _YIELD_AFTER_NS)
+            # A yield hands a busy stranger a whole time slice. A sleeper gets the core back as soon as it is woken.
+            if now - start >= _PATIENCE_NS[manner] or (give_way and now < words(segment + CONTESTED_UNTIL)[0]):
                 if manner != HOLDING_GIL:
                     _nap(segment, flags, count, value)
                 return _reached(flags, count, value)
-            if in_the_way or (manner != BACKGROUND and now - start > _YIELD_AFTER_NS):
+            if give_way:
                 sched_yield()
+                if _now() - now > _SLOW_YIELD_NS:
+                    words(segment + CONTESTED_UNTIL)[0] = _now() + _CONTESTED_NS
         else:
             pause(0)
     return True
@@ -103,32 +109,31 @@ def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: i
 
 @inline
 def _nap(bell: int, flags: int, count: int, value: int) -> None:
-    marked = fetch_or(bell, 1) | 1
-    fence(0)
-    if not _reached(flags, count, value):
-        timeout = scratch(0)
-        words(timeout)[0], words(timeout)[1] = 0, _NAP_NS
+    """Sleeps until the flags are reached, or it is time to look for lost peers and signals."""
+    deadline, timeout = _now() + _NAP_NS, scratch(0)
+    while not _reached(flags, count, value):
+        marked, left = fetch_or(bell, 1) | 1, deadline - _now()
+        fence(0)
+        if left <= 0 or _reached(flags, count, value):
+            return
+        words(timeout)[0], words(timeout)[1] = 0, left
         syscall(SYS_FUTEX, bell, _FUTEX_WAIT, marked & 0xFFFFFFFF, timeout, 0, 0)
 
 
 @inline
-def _read(pid: int, target: int, source: int, nbytes: int) -> bool:
-    """Copies from another process."""
-    vectors = scratch(0)
-    while nbytes > 0:
-        words(vectors)[0], words(vectors)[1], words(vectors)[2], words(vectors)[3] = target, nbytes, source, nbytes
-        count = process_vm_readv(pid, vectors, 1, vectors + 16, 1, 0)
-        if count <= 0:
-            return False
-        target, source, nbytes = target + count, source + count, nbytes - count
-    return True
+def _move(operand: int, offset: int, buffer: int, nbytes: int, into_tensor: bool) -> None:
+    address, view = words(operand)[0], words(operand)[1]
+    if view:
+        transfer(address, view, offset, buffer, nbytes, into_tensor)
+    elif address + offset != buffer:
+        memcpy(address + offset if into_tensor else buffer, buffer if into_tensor else address + offset, nbytes)
 
 
 @inline
-def _run_rows(address: int, cursor: int, stop: int) -> bool:
+def _run_rows(address: int, cursor: int, stop: int) -> None:
     """Runs the part of each row that falls in this round's chunk. Rows are sorted by where they start."""
     state = words(address)
-    program, addresses = words(state[PROGRAM]), words(state[ADDRESSES])
+    program = words(state[PROGRAM])
     low = state[ROUND] * program[CHUNK]
     high = low + program[CHUNK]
     slots = state[SLOTS] + (state[STEP] & 1) * SLOT_STRIDE
@@ -144,33 +149,28 @@ def _run_rows(address: int, cursor: int, stop: int) -> bool:
         nbytes = min(end, high) - begin
         if nbytes <= 0:
             continue
-        source = addresses[row[SOURCE]] + row[SOURCE_OFFSET] + begin - row[START]
-        target = addresses[row[TARGET]] + row[TARGET_OFFSET] + begin - row[START]
+        source, read_at = state[OPERANDS] + 16 * row[SOURCE], row[SOURCE_OFFSET] + begin - row[START]
+        target, write_at = state[OPERANDS] + 16 * row[TARGET], row[TARGET_OFFSET] + begin - row[START]
         lane = slots + row[LANE] + begin - low
-        op = row[OP]
-        if op == PUT:
-            memcpy(lane + own, source, nbytes)
-        elif op == GET:
-            memcpy(target, lane + row[ARGUMENT] * 2 * SLOT_STRIDE, nbytes)
-        elif op == REDUCE:
+        if row[OP] == PUT:
+            _move(source, read_at, lane + own, nbytes, False)
+            continue
+        result = lane + row[ARGUMENT] * 2 * SLOT_STRIDE
+        if row[OP] != GET:
+            result = words(source)[0] + read_at
+            if words(source)[1]:
+                result = state[SPARE]
+                _move(source, read_at, result, nbytes, False)
+        if row[OP] == REDUCE:
             sources = words(state[SOURCES])
             for rank in range(state[SIZE]):
                 sources[rank] = lane + rank * 2 * SLOT_STRIDE
-            sources[state[RANK]] = source
-            forward = 0
+            sources[state[RANK]] = result
+            result, forward = state[SPARE] if words(target)[1] else words(target)[0] + write_at, 0
             if row[FORWARD]:  # The other slot is free: all have raised this step's flag.
                 forward = state[SLOTS] + (~state[STEP] & 1) * SLOT_STRIDE + own + row[FORWARD] + begin - low
-            call(state[FOLD], row[ARGUMENT], target, forward, state[SOURCES], state[SIZE], nbytes)
-        elif op == COPY:
-            if target != source:
-                memcpy(target, source, nbytes)
-        elif op == PUT_ADDRESS:
-            words(slots + own + row[LANE])[0] = source
-        else:
-            remote = words(slots + row[ARGUMENT] * 2 * SLOT_STRIDE + row[LANE])[0] + row[SOURCE_OFFSET]
-            if not _read(words(state[PIDS])[row[ARGUMENT]], target, remote, nbytes):
-                return False
-    return True
+            call(state[FOLD], row[ARGUMENT], result, forward, state[SOURCES], state[SIZE], nbytes)
+        _move(target, write_at, result, nbytes, True)
 
 
 @compiled(3)
@@ -178,7 +178,9 @@ def run(address: int, program_address: int, manner: int) -> int:
     """Starts a program, or goes on with the last one if `program_address` is 0, until it is done or must wait."""
     state = words(address)
     if program_address:
-        state[PROGRAM], state[ROUND], state[POSTED] = program_address, 0, 0
+        if state[RUNNING]:
+            return ABANDONED
+        state[PROGRAM], state[ROUND], state[POSTED], state[RUNNING] = program_address, 0, 0, 1
         state[FIRST_PUT], state[FIRST_TAKE] = 0, words(program_address)[PUTS]
         state[SEQUENCE] += 1
     program, segment = words(state[PROGRAM]), state[SEGMENT]
@@ -198,14 +200,17 @@ def run(address: int, program_address: int, manner: int) -> int:
         if not _wait(segment, flags, state[SIZE], state[STEP], manner, core):
             return WAITING
         _ring(segment)
+        # This changes nothing, but claims the next flag's cache line while nobody is looking at it.
+        store_release(state[SLOTS] + (2 * state[RANK] + (~state[STEP] & 1)) * SLOT_STRIDE, state[STEP] - 1)
         for rank in range(state[SIZE]):
             if words(flags + rank * 2 * SLOT_STRIDE)[1] != program[DIGEST]:
+                state[RUNNING] = 0
                 return MISMATCH
-        if not _run_rows(address, FIRST_TAKE, program[ROWS]):
-            return UNREADABLE
+        _run_rows(address, FIRST_TAKE, program[ROWS])
         state[POSTED] = 0
         state[ROUND] += 1
         manner = FOREGROUND if manner == ASLEEP else manner
+    state[RUNNING] = 0
     return DONE
 
 
@@ -221,8 +226,3 @@ def publish(segment: int, address: int, value: int) -> int:
     store_release(address, value)
     _ring(segment)
     return 0
-
-
-@compiled(4)
-def read_process(pid: int, target: int, source: int, nbytes: int) -> int:
-    return _read(pid, target, source, nbytes)

@@ -1,11 +1,15 @@
 """What Numba lacks for this job: raw memory, atomics and calls into C. Addresses are plain 64-bit integers."""
 
+import ctypes
 import platform
+from array import array
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
-from llvmlite import ir
+import xxhash
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -13,23 +17,34 @@ I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine() == "x86_64"
 SYS_FUTEX = 202 if _X86 else 98
 
-inline = numba.njit(
-    inline="never", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy"
-)
+_SOURCES = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def address_of(items: "array[int]") -> int:
+    return items.buffer_info()[0]
+
+
+def inline(fn: Callable[..., Any]) -> Any:
+    """Makes `fn` callable from compiled code, even where NUMBA_DISABLE_JIT is set."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        return numba.njit(fn, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+    finally:
+        numba.config.DISABLE_JIT = disabled
 
 
 def compiled(arguments: int) -> Callable[[Callable[..., Any]], Any]:
     """Compiles a function of integers to a C function. Its `ctypes` attribute calls it without the GIL.
 
-    Numba keeps the result beside the source, or in the user's cache folder. It notices changes only in the file that
-    defines the function, so delete `__pycache__` after editing one of the others.
+    Numba keeps the result beside the source, or else in the user's cache folder.
     """
     signature = types.int64(*[types.int64] * arguments)
 
     def decorate(fn: Callable[..., Any]) -> Any:
+        fn.__qualname__ += f"_{_SOURCES}"  # This names the cached file. Numba would notice changes to one source only.
         try:
             return numba.cfunc(signature, cache=True, error_model="numpy")(fn)
-        except (RuntimeError, OSError):  # Neither folder is writable.
+        except Exception:  # Neither folder is writable, or the cache is damaged. Any other failure comes again.
             return numba.cfunc(signature, error_model="numpy")(fn)
 
     return decorate
@@ -58,12 +73,12 @@ def pointer(builder: Any, address: Any, kind: Any = I64) -> Any:
 
 def c_function(name: str, returns: Any = I64, *, variadic_after: int | None = None) -> Any:
     """A function of the C library or of Python. Both supported machines pass any integer in a 64-bit register."""
+    symbol = f"shardmesh_{name}"  # Numba declares some of these itself, with other types.
+    binding.add_symbol(symbol, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
 
     def emit(builder: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(returns, [I64] * (variadic_after or len(arguments)), var_arg=bool(variadic_after))
-        # Numba may have declared the name already, with other types.
-        declared = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
-        result = builder.call(builder.bitcast(declared, kind.as_pointer()), arguments)
+        result = builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), arguments)
         return builder.sext(result, I64)
 
     emit.__name__ = name
@@ -129,4 +144,3 @@ syscall = c_function("syscall", variadic_after=1)
 sched_yield = c_function("sched_yield", I32)
 sched_getcpu = c_function("sched_getcpu", I32)
 clock_gettime = c_function("clock_gettime", I32)
-process_vm_readv = c_function("process_vm_readv")

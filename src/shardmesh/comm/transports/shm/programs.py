@@ -2,7 +2,7 @@
 
 A slot is divided into lanes of one chunk each. Through every lane flows a stream of bytes, one chunk in each round, and
 a row ties a run of a tensor to its position in a stream. So a list of tensors needs no packing, and a program's size
-does not depend on theirs. Tensors are numbered as in the engine's table of addresses: the inputs, then the outputs.
+does not depend on theirs. Tensors are numbered as in the engine's table of operands: the inputs, then the outputs.
 """
 
 from array import array
@@ -14,17 +14,16 @@ import torch
 
 from shardmesh.comm.calls import Call
 from shardmesh.comm.plans import even_sizes
-from shardmesh.comm.transports.shm.engine import COPY, GET, PUT, PUT_ADDRESS, READ, REDUCE, SLOT_BYTES, SLOT_HEADER
+from shardmesh.comm.transports.shm.engine import COPY, GET, PUT, REDUCE, SLOT_BYTES, SLOT_HEADER
 from shardmesh.comm.transports.shm.kernels import kernel
 
-import os
-
 _LINE = 64
-_CHUNK = int(os.environ.get("SM_CHUNK", 128 * 1024))
+_CHUNK = 2**18
 """Small enough that a chunk is still in the cache when it is used again."""
-_ONE_SHOT = int(os.environ.get("SM_ONE", 8 * 1024))
+_LEAST_CHUNK, _STAGES = 2**15, 4
+"""A shorter message is still cut into a few chunks, so that reading one overlaps writing the next."""
+_ONE_SHOT = 2**13
 """Up to this many bytes every rank reduces everything, which saves a step."""
-_DIRECT = int(os.environ.get("SM_DIRECT", 2**60))
 
 
 class Run(NamedTuple):
@@ -65,13 +64,13 @@ def _round_up(value: int, multiple: int) -> int:
 class Builder:
     """Builds one rank's program. Whatever decides the lanes and rounds must be the same on every rank."""
 
-    def __init__(self, call: Call, rank: int, size: int, inputs: Sequence[torch.Tensor], direct: bool) -> None:
+    def __init__(self, call: Call, rank: int, size: int, inputs: Sequence[torch.Tensor], crowded: bool) -> None:
         self.call, self.rank, self.size = call, rank, size
         self.dtypes = [x.dtype for x in inputs]
         self.lengths = [x.nbytes for x in inputs]
         self.outputs = len(inputs)
         self.peers = [(rank + step) % size for step in range(1, size)]
-        self.direct = direct and call.nbytes >= _DIRECT * len(inputs)
+        self.crowded = crowded
         self.puts: list[Row] = []
         self.takes: list[Row] = []
         self.chunk, self.rounds, self.first_lane = _CHUNK, 1, _LINE
@@ -85,7 +84,9 @@ class Builder:
 
     def _lay_out(self, streams: Sequence[Sequence[Run]], lanes: int) -> None:
         longest = max((runs[-1].start + runs[-1].length for runs in streams if runs), default=1)
-        self.chunk = min(_round_up(longest, 16), _CHUNK, SLOT_BYTES // lanes // _LINE * _LINE)
+        # Where ranks outnumber cores, nothing overlaps and every step costs a context switch.
+        wanted = _CHUNK if self.crowded else min(max(longest // _STAGES, _LEAST_CHUNK), _CHUNK)
+        self.chunk = min(_round_up(min(longest, wanted), 16), SLOT_BYTES // lanes // _LINE * _LINE)
         if lanes * self.chunk <= _LINE - SLOT_HEADER:
             self.first_lane = SLOT_HEADER
         elif self.chunk > _LINE:
@@ -111,17 +112,6 @@ class Builder:
     def _reduce(self, run: Run, target_offset: int, lane: int, forward: int = 0) -> None:
         self._take(REDUCE, run, run.offset, target_offset, lane, kernel(self.dtypes[run.tensor], self.call.op), forward)
 
-    def _go_direct(self) -> None:
-        """Ranks post their inputs' addresses, read from each other's memory, and meet again before they return."""
-        self.chunk, self.rounds = 2**61, 2
-        self.puts = [Row(PUT_ADDRESS, 0, 1, tensor, lane=SLOT_HEADER + 8 * tensor) for tensor in range(self.outputs)]
-
-    def _fetch(self, run: Run, peer: int, source_offset: int, target_offset: int, lane: int) -> None:
-        if self.direct:
-            self._take(READ, run, source_offset, target_offset, SLOT_HEADER + 8 * run.tensor, peer)
-        else:
-            self._take(GET, run, 0, target_offset, lane, peer)
-
     def barrier(self) -> None:
         pass
 
@@ -133,9 +123,7 @@ class Builder:
                 self._put(run, 0, self._lane(0))
                 self._take(COPY, run, 0, 0)
             else:
-                self._fetch(run, self.call.root, 0, 0, self._lane(0))
-        if self.direct:
-            self._go_direct()
+                self._take(GET, run, 0, 0, self._lane(0), self.call.root)
 
     def all_gather(self) -> None:
         parts = self._parts(self.call.counts)
@@ -145,9 +133,7 @@ class Builder:
             self._take(COPY, run, 0, run.offset)
         for peer in self.peers:
             for run in parts[peer]:
-                self._fetch(run, peer, 0, run.offset, self._lane(0))
-        if self.direct:
-            self._go_direct()
+                self._take(GET, run, 0, run.offset, self._lane(0), peer)
 
     def all_to_all(self) -> None:
         table = [[count * self.dtypes[0].itemsize for count in row] for row in self.call.counts]
@@ -158,9 +144,7 @@ class Builder:
         for peer in self.peers:
             self._put(Run(0, table[self.rank][peer], 0, 0), sent[peer], self._lane(peer))
             incoming = Run(0, table[peer][self.rank], 0, 0)
-            self._fetch(incoming, peer, sum(table[peer][: self.rank]), received[peer], self._lane(self.rank))
-        if self.direct:
-            self._go_direct()
+            self._take(GET, incoming, 0, received[peer], self._lane(self.rank), peer)
 
     def _scatter(self, parts: Sequence[Sequence[Run]], extra_lanes: int) -> int:
         """Puts each peer's part in that peer's lane, and returns the lane in which the peers put this rank's."""

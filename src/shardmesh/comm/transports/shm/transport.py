@@ -2,12 +2,13 @@
 
 import ctypes
 import json
+import operator
 import os
 import pickle
-import secrets
 import time
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import psutil
@@ -15,9 +16,13 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call
+from shardmesh.comm.handle import Order
+from shardmesh.comm.packing import alias, extent
+from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport
-from shardmesh.comm.transports.shm import engine, kernels
+from shardmesh.comm.transports.shm import engine, kernels, shortcut, views
+from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.programs import Builder
 from shardmesh.comm.transports.shm.segment import Segment, share
 from shardmesh.errors import CommunicationError
@@ -29,6 +34,8 @@ _PIECE = 2**19
 _KEPT = 2**23
 """This much of a mailbox keeps its pages for the next message; the rest is freed as it is read."""
 _PUNCH_HOLE = 3
+_SHORT = 2**16
+"""A call on up to this many bytes keeps the GIL for a moment: getting it back could take far longer than the call."""
 
 _run, _await_word, _publish = engine.run.ctypes, engine.await_word.ctypes, engine.publish.ctypes
 _fallocate = ctypes.CDLL(None).fallocate
@@ -41,10 +48,6 @@ def _word(address: int) -> ctypes.c_int64:
 
 def _bytes(address: int, nbytes: int) -> memoryview:
     return memoryview((ctypes.c_char * 2**48).from_address(address)).cast("B")[:nbytes]
-
-
-def _address(words: "array[int]") -> int:
-    return words.buffer_info()[0]
 
 
 class _Layout:
@@ -65,32 +68,28 @@ def connect(members: Members) -> Transport | None:
     segment = share(members.rank, _Layout(members.size).nbytes, members.exchange)
     if segment is None:
         return None
-    token = array("q", [secrets.randbits(63)])
-    peers = members.exchange([os.getpid(), _address(token), token[0]])
-    # Containers and Yama may refuse to let one process read another.
-    direct = all(members.exchange(all(_can_read(*peer) for peer in peers)))
-    return ShmTransport(members, segment, [pid for pid, _, _ in peers], direct)
-
-
-def _can_read(pid: int, address: int, expected: int) -> bool:
-    found = array("q", [0])
-    return bool(engine.read_process.ctypes(pid, _address(found), address, 8)) and found[0] == expected
+    pids, cores = zip(*members.exchange([os.getpid(), list(os.sched_getaffinity(0))]))
+    return ShmTransport(members, segment, pids, crowded=len(set().union(*cores)) < members.size)
 
 
 class ShmTransport(Transport):
     """Every method holds the segment in a local variable, so that `close` from another thread cannot unmap it."""
 
-    def __init__(self, members: Members, segment: Segment, pids: list[int], direct: bool) -> None:
+    takes_views = True
+
+    def __init__(self, members: Members, segment: Segment, pids: Sequence[int], crowded: bool) -> None:
         self.state = state = array("q", [0] * engine.STATE_WORDS)
         super().__init__(members)
         self._segment: Segment | None = segment
         self._error = self.closed()
-        self._layout, self._direct = _Layout(self.size), direct
-        self._pids, self._sources = array("q", pids), array("q", pids)
+        self._layout, self._crowded = _Layout(self.size), crowded
+        self._pids, self._sources = pids, array("q", pids)
+        self._spare = torch.empty(engine.SLOT_BYTES, dtype=torch.uint8, device="cpu")
         self._processes: dict[int, psutil.Process] = {}
+        self._key: Callable[..., int] | None = None
         state[engine.RANK], state[engine.SIZE] = self.rank, self.size
         state[engine.SEGMENT], state[engine.SLOTS] = segment.address, segment.address + self._layout.slots
-        state[engine.PIDS], state[engine.SOURCES] = _address(self._pids), _address(self._sources)
+        state[engine.SOURCES], state[engine.SPARE] = address_of(self._sources), self._spare.data_ptr()
         state[engine.FOLD] = kernels.fold.address
 
     @property
@@ -119,37 +118,70 @@ class ShmTransport(Transport):
     def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         self._move("all_to_all", call, inputs, outputs)
 
-    def program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":
+    def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
+        self._move(plan.method, plan.call, inputs, outputs, (*plan.splits, *plan.joins))
+
+    def accelerate(self, order: Order, collective: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
+        def finish(known: shortcut.Shortcut, status: int) -> None:
+            order.adopt(partial(guard, self._finish, known.call, status))
+
+        if (bound := shortcut.bind(self.state, order, self.shortcuts, collective, finish)) is not None:
+            collective, self._key = bound
+        return collective
+
+    def learn(self, arguments: Sequence[Any], plan: Plan, x: Tensor, out: Tensor) -> None:
+        if self._key is None or not (key := self._key(*arguments)) or key in self.shortcuts:
+            return
+        program = self._program(plan.method, plan.call, [x])
+        layouts = [
+            self._view(plan.call, index, *pair) for index, pair in enumerate(zip((x, out), plan.splits + plan.joins))
+        ]
+        like = out.shape == x.shape and x.is_contiguous()
+        allocate = torch.empty_like if like else operator.methodcaller("new_empty", *out.shape or [()])
+        fields = [address_of(program), *layouts, extent(x), extent(out), alias(plan, self.rank, 0, x, out)]
+        words = array("q", (*fields, plan.call.nbytes <= _SHORT, id(allocate)))
+        if (segment := self._segment) is not None:
+            self.shortcuts[key] = shortcut.Shortcut(address_of(words), plan.call, (words, allocate, segment))
+
+    def _program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":
         key = (method, self.members.key)
         if key not in call.cache:
-            builder = Builder(call, self.rank, self.size, inputs, self._direct)
+            builder = Builder(call, self.rank, self.size, inputs, self._crowded)
             getattr(builder, method)()
             call.cache[key] = builder.assemble()
         return call.cache[key]
 
-    def _move(self, method: str, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        segment, program = self._open(), self.program(method, call, inputs)
-        addresses = array("q", [x.data_ptr() for x in (*inputs, *outputs)])
-        self.state[engine.ADDRESSES] = _address(addresses)
-        manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
-        if status := _run(_address(self.state), _address(program), manner):
-            self.finish(segment, call, status)
+    def _view(self, call: Call, index: int, x: Tensor, cut: Cut) -> int:
+        """The address of a strided operand's view, which lasts as long as the call; 0 for a packed one."""
+        if cut is None and x.is_contiguous():
+            return 0
+        key = ("view", index, x.stride())
+        return address_of(call.cache.get(key) or call.cache.setdefault(key, views.describe(x, cut)))
 
-    def finish(self, segment: Segment, call: Call, status: int) -> None:
+    def _move(self, method: str, call: Call, inputs: Tensors, outputs: Tensors, cuts: Sequence[Cut] = ()) -> None:
+        segment, program = self._open(), self._program(method, call, inputs)
+        operands = array("q")
+        for index, x in enumerate((*inputs, *outputs)):
+            operands.append(x.data_ptr())
+            operands.append(self._view(call, index, x, cuts[index]) if cuts else 0)
+        self.state[engine.OPERANDS] = address_of(operands)
+        manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
+        if status := _run(address_of(self.state), address_of(program), manner):
+            self._finish(call, status)
+        del segment
+
+    def _finish(self, call: Call, status: int) -> None:
         """Takes over a program that the engine could not finish."""
-        started, step = time.monotonic(), self.state[engine.STEP]
+        segment, started, step = self._open(), time.monotonic(), self.state[engine.STEP]
         while status == engine.WAITING:
             if step != self.state[engine.STEP]:
                 started, step = time.monotonic(), self.state[engine.STEP]
             self._watch(segment, call.text, started, self._missing)
-            status = _run(_address(self.state), 0, engine.ASLEEP)
+            status = _run(address_of(self.state), 0, engine.ASLEEP)
         if status == engine.DONE:
             return
-        if status == engine.UNREADABLE:  # The peer has died, or has left and freed its tensor.
-            while time.monotonic() - started < 1:
-                self._watch(segment, call.text, started, lambda: set(range(self.size)) - {self.rank})
-                time.sleep(0.01)
-            raise self.closed("the system stopped letting this rank read the others' memory")
+        if status == engine.ABANDONED:
+            raise self.closed("a call was interrupted, as by a signal, and never finished")
         for peer in range(self.size):
             if _word(self._flag(peer) + 8).value < 0:
                 raise self._farewell(segment, peer) or self.lost(peer)
@@ -222,14 +254,16 @@ class ShmTransport(Transport):
         segment, data = self._open(), _bytes(tensor.data_ptr(), tensor.nbytes)
         place, written, origin, read = self._mailbox(segment, source, self.rank)
         count = _word(read).value
+
+        def missing(goal: int) -> list[int]:
+            return [source] if _word(written).value < goal else []
+
         while data:
             goal, started = count + min(len(data), _PIECE), time.monotonic()
             manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
             while not _await_word(segment.address, written, goal, manner):
                 manner = engine.ASLEEP
-                self._watch(
-                    segment, f"recv(source={source})", started, lambda: [source] * (_word(written).value < goal)
-                )  # noqa: B023
+                self._watch(segment, f"recv(source={source})", started, partial(missing, goal))
             position = count - _word(origin).value
             nbytes = os.preadv(segment.descriptor, [data[:_PIECE]], place + position)
             first, last = (max(_KEPT, offset // _PAGE * _PAGE) for offset in (position, position + nbytes))

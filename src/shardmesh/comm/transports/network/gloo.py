@@ -18,23 +18,50 @@ from shardmesh.comm.transports.network.wire import Wire
 
 Runs = Sequence[Tensors]
 """For each rank, its run of each tensor."""
+Step = list[tuple[int, slice]]
+"""Indices of tensors, each with the slice to take of every rank's run."""
 
 _DIRECT = 256 << 10
 """An all-reduce that would send a rank no more bytes than this takes one exchange of whole tensors, instead of two."""
-_STEP = 16 << 20
-"""About how many bytes a reduction takes on at a time, which bounds its scratch memory."""
+import os
+_STEP = int(os.environ.get("SM_STEP", 4)) << 20
+"""About how many bytes a reduction takes on at a time, which bounds its scratch memory and keeps it in the cache."""
+
+
+class Scratch:
+    """Memory for one step, which the next reuses: faulting in fresh pages would cost more than the reduction."""
+
+    def __init__(self) -> None:
+        self._buffer, self._used = torch.empty(0, dtype=torch.uint8, device="cpu"), 0
+
+    def clear(self) -> None:
+        self._used = 0
+
+    def take(self, length: int, dtype: torch.dtype) -> Tensor:
+        nbytes = length * dtype.itemsize
+        if nbytes < 1 << 14:
+            return torch.empty(length, dtype=dtype, device="cpu")
+        start, self._used = self._used, self._used + -(-nbytes // 64) * 64
+        if self._used > len(self._buffer):
+            with torch.inference_mode(False):
+                self._buffer = torch.empty(2 * self._used, dtype=torch.uint8, device="cpu")
+        return self._buffer[start : start + nbytes].view(dtype)
 
 
 class GlooTransport(Wire):
     def __init__(self, members: Members, hosts: Sequence[Sequence[int]]) -> None:
         super().__init__(members)
+        self._hosts, self._scratch = hosts, Scratch()
         self._home = next(host for host in hosts if self.rank in host)
         self._seats = {rank: seat for host in hosts for seat, rank in enumerate(host)}
-        self._agents = [host[self._seats[self.rank] % len(host)] for host in hosts]
+        self._agents = self._agents_of(self.rank)
         self._clients = [rank for rank in self._served_by(self._seats[self.rank]) if rank != self.rank]
         # Headers go to someone on every other host, in an order that spares any one rank from being everybody's first.
         peers = {*self._agents, *self._clients} - {self.rank}
         self._peers = sorted(peers, key=lambda peer: (peer - self.rank) % self.size)
+
+    def _agents_of(self, rank: int) -> list[int]:
+        return [host[self._seats[rank] % len(host)] for host in self._hosts]
 
     def _served_by(self, seat: int) -> list[int]:
         """The ranks whose agent on this host is the rank in `seat`."""
@@ -48,8 +75,16 @@ class GlooTransport(Wire):
     def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         with self.collective(call):
             self._meet_at_home(call)
-            runs = [outputs if rank == call.root else () for rank in range(self.size)]
-            self._gather(call, inputs if self.rank == call.root else (), runs)
+            # The hosts' first ranks swap headers in every kind of call, so they find any mismatch, and the others hear
+            # of it while they wait at home. Besides them, only the ranks that carry the data need the network.
+            teams = [self._agents_of(call.root), [host[0] for host in self._hosts]]
+            peers = {peer for team in teams if self.rank in team for peer in team} - {self.rank}
+            if self.rank == call.root:
+                self.exchange(peers, dict.fromkeys(self._agents, inputs), {})
+                _copy(inputs, outputs)
+            elif peers:
+                self.exchange(peers, {}, {call.root: outputs} if self.rank in teams[0] else {})
+            self._spread_at_home(call, [outputs if rank == call.root else () for rank in range(self.size)])
 
     def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         with self.collective(call):
@@ -58,18 +93,23 @@ class GlooTransport(Wire):
 
     def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         with self.collective(call):
-            self._scatter(call, _runs(inputs, call.counts), [x.view(-1) for x in outputs])
+            runs, results = _runs(inputs, call.counts), [x.view(-1) for x in outputs]
+            for step in _steps(runs):
+                self._scatter(call, [_cut(row, step) for row in runs], _cut(results, step))
 
     def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         with self.collective(call):
             if call.nbytes * (len(self._agents) - 1) <= _DIRECT:
-                shares = self._all_reduce_at_home(call, inputs)
-                self._reduce(call, dict.fromkeys([self.rank, *self._clients], shares), outputs)
-            else:
-                counts = [even_sizes(x.numel(), self.size) for x in inputs]
-                runs = _runs(outputs, counts)
-                self._scatter(call, _runs(inputs, counts), runs[self.rank])
-                self._gather(call, runs[self.rank], runs)
+                self._scratch.clear()
+                shares = self._all_reduce_at_home(call, [x.view(-1) for x in inputs])
+                self._reduce(call, dict.fromkeys([self.rank, *self._clients], shares), [x.view(-1) for x in outputs])
+                return
+            counts = [even_sizes(x.numel(), self.size) for x in inputs]
+            runs, results = _runs(inputs, counts), _runs(outputs, counts)
+            for step in _steps(runs):
+                targets = [_cut(row, step) for row in results]
+                self._scatter(call, [_cut(row, step) for row in runs], targets[self.rank])
+                self._gather(call, targets[self.rank], targets)
 
     def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         sources = _runs(inputs, [call.counts[self.rank]])
@@ -82,20 +122,18 @@ class GlooTransport(Wire):
 
     def _gather(self, call: Call, own: Tensors, runs: Runs) -> None:
         self.exchange(self._peers, dict.fromkeys(self._agents, own), {rank: runs[rank] for rank in self._clients})
-        for source, target in zip(own, runs[self.rank]):
-            if source.data_ptr() != target.data_ptr():
-                target.view(-1).copy_(source.view(-1))
+        _copy(own, runs[self.rank])
         self._spread_at_home(call, runs)
 
     def _scatter(self, call: Call, runs: Runs, outputs: Tensors) -> None:
-        for step in _steps(runs):
-            pieces = [[tensors[index][part] for index, part in step] for tensors in runs]
-            self._reduce(call, self._reduce_at_home(call, pieces), [outputs[index][part] for index, part in step])
+        self._scratch.clear()
+        self._reduce(call, self._reduce_at_home(call, runs), outputs)
 
     def _reduce(self, call: Call, shares: dict[int, Tensors], outputs: Tensors) -> None:
         """Sends each client this host's share, and combines the hosts' shares of this rank's result, in host order."""
         own = shares[self.rank]
-        received = {agent: [torch.empty_like(x) for x in own] for agent in self._agents if agent != self.rank}
+        others = [agent for agent in self._agents if agent != self.rank]
+        received = {agent: [self._scratch.take(x.numel(), x.dtype) for x in own] for agent in others}
         self.exchange(self._peers, shares, received)
         for output, *parts in zip(outputs, *(received.get(agent, own) for agent in self._agents)):
             fold(parts, call.op, out=output, count=self.size)
@@ -123,9 +161,18 @@ def _runs(tensors: Tensors, counts: Sequence[Sequence[int]]) -> Runs:
     return list(zip(*(x.view(-1).split_with_sizes(list(sizes)) for x, sizes in zip(tensors, counts))))
 
 
-def _steps(runs: Runs) -> Iterator[list[tuple[int, slice]]]:
-    """Cuts the runs into steps, each a list of tensor indices with the slice to take of every rank's run."""
-    step: list[tuple[int, slice]] = []
+def _copy(sources: Tensors, targets: Tensors) -> None:
+    for source, target in zip(sources, targets):
+        if source.data_ptr() != target.data_ptr():
+            target.view(-1).copy_(source.view(-1))
+
+
+def _cut(tensors: Tensors, step: Step) -> Tensors:
+    return [tensors[index][part] for index, part in step]
+
+
+def _steps(runs: Runs) -> Iterator[Step]:
+    step: Step = []
     limit = room = max(_STEP // len(runs), 1 << 16)
     for index, parts in enumerate(zip(*runs)):
         start, length, itemsize = 0, max(map(Tensor.numel, parts)), parts[0].itemsize

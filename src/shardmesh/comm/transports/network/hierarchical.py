@@ -70,19 +70,23 @@ class HierarchicalTransport(GlooTransport):
         self._at_home("all_gather", call, own, [x for row in runs for x in row], self._kept(runs))
 
     def _reduce_at_home(self, call: Call, runs: Runs) -> dict[int, Tensors]:
-        runs = [_widened(row) for row in runs]
+        runs = [self._widened(row) for row in runs]
         shares = [
-            [x.new_empty(x.numel() * (keeper == self._seat)) for x in row] for keeper, row in zip(self._keepers, runs)
+            [self._scratch.take(x.numel() * (keeper == self._seat), x.dtype) for x in row] for keeper, row in zip(self._keepers, runs)
         ]
         inputs, outputs = ([x for row in rows for x in row] for rows in (runs, shares))
         self._at_home("reduce_scatter", call, inputs, outputs, self._kept(runs))
         return {rank: shares[rank] for rank in (self.rank, *self._clients)}
 
     def _all_reduce_at_home(self, call: Call, inputs: Tensors) -> Tensors:
-        inputs = _widened(inputs)
-        shares = [torch.empty_like(x) for x in inputs]
+        inputs = self._widened(inputs)
+        shares = [self._scratch.take(x.numel(), x.dtype) for x in inputs]
         self._at_home("all_reduce", call, inputs, shares)
         return shares
+
+    def _widened(self, runs: Tensors) -> Tensors:
+        """A host's share of half precision stays in float32, so that the result is rounded once, wherever ranks run."""
+        return [x if (wide := widened(x.dtype)) is x.dtype else self._scratch.take(len(x), wide).copy_(x) for x in runs]
 
     def _swap_at_home(self, call: Call, sources: Tensors, targets: Tensors) -> None:
         counts = [[call.counts[source][target] for target in self._home] for source in self._home]
@@ -96,11 +100,6 @@ class HierarchicalTransport(GlooTransport):
     def close(self, error: CommunicationError | None) -> None:
         super().close(error)  # First, so that a neighbour who finds this rank gone has heard why.
         self._local.close(None)
-
-
-def _widened(tensors: Tensors) -> Tensors:
-    """A host's share of half precision stays in float32, so that the result is rounded once, wherever ranks run."""
-    return [x.to(widened(x.dtype)) for x in tensors]
 
 
 def _as_one(runs: Tensors) -> Tensor | None:

@@ -1,0 +1,103 @@
+"""What FSDP needs to know of the autograd engine and of modules."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, Node
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=Tensor)
+
+_RAW_GRAD: Any = torch._C.TensorBase.grad
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+# As a subclass's `__torch_function__`, this makes it cost nothing and return plain tensors, like nn.Parameter.
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass succeeds. If it fails, the engine drops the callback."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(accumulator: Node) -> bool:
+    """Whether the current backward pass wants this leaf's gradient, which `inputs=` may rule out."""
+    return torch.autograd._is_checkpoint_valid() or torch._C._will_engine_execute_node(accumulator)
+
+
+def edge_to(wrapper: Tensor) -> GradientEdge:
+    """The edge into a wrapper subclass itself, rather than into the tensor that it wraps."""
+    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+        return GradientEdge(_Probe.apply(wrapper).grad_fn.next_functions[0][0], 0)
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return torch.empty(())
+
+
+def divert_gradients(wrapper: Tensor, take: Callable[[Tensor, Tensor], None] | None) -> None:
+    """Hands `take(wrapper, gradient)` what reaches a wrapper subclass itself, rather than the tensor that it wraps."""
+
+    def hook(wrapper: Tensor) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            gradient = _RAW_GRAD.__get__(wrapper)
+            _RAW_GRAD.__set__(wrapper, None)
+        if gradient is not None and take is not None:
+            take(wrapper, gradient)
+
+    with torch._C.DisableTorchFunctionSubclass():
+        wrapper._post_accumulate_grad_hooks = take and {0: hook}  # type: ignore[assignment]
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias_as(cls: type[T], tensor: Tensor) -> T:
+    """A detached alias of class `cls` that shares `tensor`'s version counter."""
+    return Tensor._make_subclass(cls, tensor)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. A plain tensor put here stands in for the parameter."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def share_contents(wrapper: nn.Module, module: nn.Module) -> None:
+    """Gives `wrapper` the very parameters, buffers and children of `module`, so that no name gains a prefix."""
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        vars(wrapper)[table] = vars(module)[table]
+    for method in ("_apply", "_load_from_state_dict"):
+        vars(wrapper)[method] = getattr(module, method)
+
+
+def uncompiled(fn: F) -> F:
+    """Keeps torch.compile out of `fn`, without importing the compiler for programs that never use it."""
+    disabled = torch._disable_dynamo(fn)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else fn)(*args, **kwargs)
+
+    return cast(F, call)

@@ -1,0 +1,192 @@
+"""Train a language model on a text file, sharded over several ranks.
+
+This is also the main example: it uses nothing but shardmesh's public API.
+"""
+
+import argparse
+import os
+import tempfile
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import shardmesh as sm
+from shardmesh.cli.builtin import ByteTransformer
+from shardmesh.cli.common import Refusal, hf_extra, opening, refusing_once
+from shardmesh.cli.corpus import IGNORED, Corpus, encode, read_text
+from shardmesh.cli.report import Report
+from shardmesh.cli.train_options import add_arguments, fill_defaults
+
+__all__ = ["add_arguments", "run"]
+
+
+def run(args: argparse.Namespace) -> None:
+    fill_defaults(args)
+    if "RANK" not in os.environ:
+        size = args.ranks or (0 if args.cpu else torch.cuda.device_count()) or 2
+        sm.spawn(train, size, args, prepare(args, size), backend=args.backend)
+        return
+    world = sm.init(args.backend)  # torchrun has started the ranks
+    with refusing_once(world):
+        text = prepare(args, world.size)
+    train(world, args, text)
+
+
+def prepare(args: argparse.Namespace, size: int) -> str:
+    """Refuses what can be refused before any work is done, and reads the text."""
+    if args.ranks not in (None, size):
+        raise Refusal(f"--ranks is {args.ranks}, but torchrun started {size}. Leave --ranks out.")
+    if size % (args.tp * args.replicas):
+        raise Refusal(f"{size} ranks do not divide by --tp {args.tp} times --replicas {args.replicas}. Change --ranks.")
+    if args.lora and not args.model:
+        raise Refusal("--lora adapts a pretrained model. Name one with --model.")
+    if args.save_every and not args.checkpoint:
+        raise Refusal("--save-every needs a place to save. Add --checkpoint DIR.")
+    if args.bucket_mb < 0 or args.prefetch < 0:
+        raise Refusal("--bucket-mb and --prefetch cannot be negative.")
+    text = read_text(args.text)
+    for flag, folder in (("--out", args.out), ("--checkpoint", args.checkpoint)):
+        try:
+            if folder is not None:
+                tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+        except OSError as error:
+            raise Refusal(f"cannot write to {flag} {str(folder)!r}: {error.strerror}.") from None
+    return text
+
+
+def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
+    device = torch.device("cpu") if args.cpu else sm.device()
+    mesh = sm.DeviceMesh({"replicas": args.replicas, "shards": -1, "tp": args.tp})
+    data = mesh.group("replicas", "shards")
+    torch.manual_seed(args.seed)
+    with refusing_once(world):
+        tokenizer = open_tokenizer(args) if args.model else None
+        corpus = Corpus(encode(text, tokenizer), args.seq_len, args.seed)
+    with refusing_once(world):
+        model = build(args, mesh, device)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=args.lr, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=args.dtype == "float16")
+
+    report = Report(world, device)
+    report.say(
+        f"Training {args.model or 'the built-in transformer'} ({sum(p.numel() for p in trained):,} parameters) on "
+        f"{len(corpus.tokens):,} tokens, with {world.size} {device.type} ranks over {world.backend}."
+    )
+    done = position = 0
+    with refusing_once(world):
+        saved = resume(args, model, optimizer) if args.checkpoint else None
+    if saved:
+        done, position = saved["step"], saved["position"]
+        scaler.load_state_dict(saved["scaler"])
+        report.say(f"Resuming from step {done} of {args.checkpoint}.")
+
+    model.train()
+    with report.training(done, args.steps):
+        for step in range(done + 1, args.steps + 1):
+            batches = []
+            for _ in range(args.accumulate):
+                batches.append(corpus.batch(position + data.rank * args.batch_size, args.batch_size))
+                position += data.size * args.batch_size
+            loss, tokens = accumulate(model, batches, data, scaler, device)
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            report.step(step, loss, tokens)
+            optimizer.zero_grad()
+            if args.checkpoint and (step == args.steps or step % (args.save_every or args.steps) == 0):
+                extra = {"step": step, "position": position, "scaler": scaler.state_dict()}
+                sm.save(args.checkpoint, model, optimizer, extra)
+
+    if args.out:
+        sm.export(args.out, model)
+        if tokenizer is not None and world.rank == 0:
+            tokenizer.save_pretrained(args.out)
+        report.say(f"Wrote the model to {args.out}.")
+    report.say(f"Sample:\n{sample(model, tokenizer, corpus.batch(0, 1), args.seq_len, device)}")
+
+
+def open_tokenizer(args: argparse.Namespace) -> Any:
+    with opening(args.model) as transformers:
+        limit = getattr(transformers.AutoConfig.from_pretrained(args.model), "max_position_embeddings", args.seq_len)
+        if args.seq_len > limit > 0:
+            raise Refusal(f"--seq-len is {args.seq_len}, but {args.model} takes at most {limit} tokens.")
+        return transformers.AutoTokenizer.from_pretrained(args.model)
+
+
+def build(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.device) -> Any:
+    config = sm.FSDPConfig(
+        strategy=args.strategy,
+        reshard_after_forward=not args.no_reshard,
+        compute_dtype=None if args.dtype == "float32" else getattr(torch, args.dtype),
+        activation_checkpointing=args.activation_checkpointing,
+        offload=args.offload,
+        bucket_mb=args.bucket_mb,
+        prefetch=args.prefetch,
+        device=device,
+    )
+    if not args.model:
+        model = ByteTransformer()
+        if args.tp > 1:
+            sm.parallelize(model, mesh["tp"])
+        return sm.FSDP(model, config, mesh["replicas", "shards"])
+
+    def add_adapters(model: Any) -> Any:
+        peft = hf_extra("peft")
+        lora = peft.LoraConfig(
+            r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        return peft.get_peft_model(model, lora)
+
+    with opening(args.model) as transformers:
+        cls, prepare = transformers.AutoModelForCausalLM, add_adapters if args.lora else None
+        return sm.from_pretrained(cls, args.model, mesh, config, dtype=torch.float32, prepare=prepare)
+
+
+def resume(args: argparse.Namespace, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+    try:
+        saved = sm.load(args.checkpoint, model, optimizer)
+    except FileNotFoundError:
+        return None
+    if not isinstance(saved, dict) or saved.keys() != {"step", "position", "scaler"}:
+        raise Refusal(f"{args.checkpoint} was not saved by shardmesh train. Give --checkpoint another folder.")
+    for group in optimizer.param_groups:
+        group["lr"] = args.lr
+    return saved
+
+
+def accumulate(
+    model: torch.nn.Module, batches: list[tuple[Tensor, Tensor]], data: sm.Group, scaler: Any, device: torch.device
+) -> tuple[float, int]:
+    """Adds the gradient of the mean loss over all ranks' counted tokens. Returns that loss, and their number."""
+    tokens = int(data.all_reduce(sum((targets != IGNORED).sum() for _, targets in batches)))
+    total = 0.0
+    for inputs, targets in batches:
+        logits = predict(model, inputs.to(device)).flatten(0, 1).float()
+        loss = F.cross_entropy(logits, targets.flatten().to(device), ignore_index=IGNORED, reduction="sum") / tokens
+        del logits
+        scaler.scale(loss * data.size).backward()  # FSDP averages over the ranks, and this should be their sum
+        total += loss.item()
+    return data.all_reduce(torch.tensor(total)).item(), tokens
+
+
+def predict(model: torch.nn.Module, inputs: Tensor) -> Tensor:
+    return model(input_ids=inputs, use_cache=False).logits if hasattr(model, "config") else model(inputs)
+
+
+@torch.no_grad()
+def sample(model: Any, tokenizer: Any, batch: tuple[Tensor, Tensor], window: int, device: torch.device) -> str:
+    """Continues a few tokens of the text. All ranks draw alike, since they share their random state."""
+    inputs, targets = batch
+    tokens = inputs[targets != IGNORED][None, :8].to(device)
+    model.eval()
+    if tokenizer is not None:
+        mask = torch.ones_like(tokens)
+        return tokenizer.decode(model.generate(tokens, attention_mask=mask, max_new_tokens=40, do_sample=False)[0])
+    for _ in range(200):
+        chances = (predict(model, tokens[:, -window:])[:, -1].float() / 0.7).softmax(-1)
+        tokens = torch.cat([tokens, torch.tensor([[int(torch.multinomial(chances, 1))]], device=device)], 1)
+    return bytes(tokens[0].tolist()).decode(errors="replace")

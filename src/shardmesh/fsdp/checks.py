@@ -1,0 +1,69 @@
+"""Refuses, before anything is changed, a model or mesh that FSDP cannot shard rightly."""
+
+import itertools
+
+import torch
+from torch import nn
+
+from shardmesh.comm import Group
+from shardmesh.errors import RankMismatchError
+from shardmesh.fsdp.config import FSDPConfig
+from shardmesh.fsdp.plan import Plan
+from shardmesh.layout import DeviceMesh
+from shardmesh.tensor import DTensor
+
+
+def check_model(model: nn.Module, mesh: DeviceMesh) -> None:
+    if mesh.ndim > 2:
+        raise ValueError(
+            f"FSDP takes a mesh of one axis, or of two (replicate, then shard), but got {mesh}. "
+            'Pass the data-parallel axes alone, as in mesh["dp"].'
+        )
+    addresses: dict[int, str] = {}
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"The parameter {name!r} has no shape yet. Run one forward before sharding a lazy module.")
+        if isinstance(parameter, DTensor):
+            if parameter._keeper is not None:
+                raise ValueError(
+                    f"The parameter {name!r} is sharded by FSDP already. Apply FSDP once, to the whole model; "
+                    "FSDPConfig(units=...) chooses what gathers together."
+                )
+            if len(set(parameter.mesh.ranks) & set(mesh.ranks)) > 1:
+                raise ValueError(
+                    f"The parameter {name!r} is distributed over {parameter.mesh}, which overlaps FSDP's {mesh}. "
+                    'Give FSDP the other axes, as in mesh["dp"].'
+                )
+        elif parameter.numel() and not parameter.is_meta and addresses.setdefault(parameter.data_ptr(), name) != name:
+            raise ValueError(
+                f"The parameters {addresses[parameter.data_ptr()]!r} and {name!r} share memory, which sharding would "
+                "end. To tie them, assign the Parameter itself (b.weight = a.weight); otherwise clone one."
+            )
+
+
+def compute_device(model: nn.Module, config: FSDPConfig) -> torch.device | None:
+    """None if there is no parameter with memory to go by."""
+    if config.device is not None:
+        return torch.empty(0, device=config.device).device
+    devices = {parameter.device: name for name, parameter in model.named_parameters() if not parameter.is_meta}
+    if len(devices) > 1:
+        found = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
+        raise ValueError(f"FSDP needs the model on one device, but found {found}. Move it, or set FSDPConfig.device.")
+    return next(iter(devices), None)
+
+
+def check_ranks_agree(model: nn.Module, plan: Plan, config: FSDPConfig, group: Group) -> None:
+    facts = [f"{e.name}: {e.dtype} {list(e.shape)}, {e.strategy.value}, bucket {e.bucket}" for e in plan.values()]
+    facts += [f"buffer {name}: {buffer.dtype} {list(buffer.shape)}" for name, buffer in model.named_buffers()]
+    facts.append(f"compute_dtype={config.compute_dtype}, reduce_dtype={config.reduce_dtype}")
+    first = group.broadcast_object(facts)
+    pairs = itertools.zip_longest(first, facts, fillvalue="nothing more")
+    difference = next(((theirs, mine) for theirs, mine in pairs if theirs != mine), None)
+    for rank, found in enumerate(group.all_gather_object(difference)):
+        if found is not None:
+            raise RankMismatchError(
+                f"Ranks gave FSDP different models or settings:\n  rank 0  {found[0]}\n  rank {rank}  {found[1]}\n"
+                "Build the same model, with the same FSDPConfig, on every rank.",
+                expected=found[0],
+                actual=found[1],
+            )

@@ -1,0 +1,27 @@
+"""FSDP's private groups. The user's own collectives can never come between its rounds."""
+
+from dataclasses import dataclass
+
+from shardmesh.comm import Group
+from shardmesh.layout import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Groups:
+    """`shards` hold different parts of the weights, `replicas` hold the same part, and `everyone` is both."""
+
+    everyone: Group
+    shards: Group
+    replicas: Group | None
+
+    @classmethod
+    def over(cls, mesh: DeviceMesh) -> "Groups":
+        everyone = mesh.group().duplicate("fsdp")
+        if mesh.ndim == 1 or mesh.shape[0] == 1:
+            return cls(everyone, everyone, None)
+        return cls(everyone, mesh.group(1).duplicate("fsdp shards"), mesh.group(0).duplicate("fsdp replicas"))
+
+    def close(self) -> None:
+        for group in (self.everyone, self.shards, self.replicas):
+            if group is not None:
+                group.close()

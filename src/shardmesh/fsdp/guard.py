@@ -1,0 +1,119 @@
+"""The keeper of FSDP's parameters: what happens when one is used by name, outside the unit that gathers it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh._torch.autograd import edge_to, version
+from shardmesh.fsdp.gathered import Gathered, written_in_forward
+from shardmesh.fsdp.nested import map_tensors
+from shardmesh.fsdp.rounds import Phase
+from shardmesh.fsdp.schedule import Schedule
+from shardmesh.fsdp.weights import Weight
+from shardmesh.tensor import DTensor, shard_as, wrap
+
+
+class Guard:
+    def __init__(self, weights: Sequence[Weight], schedule: Schedule, allocate: Callable[[torch.device], None]) -> None:
+        self.weight_of = {id(weight.parameter): weight for weight in weights}
+        self.allocate = allocate
+        self.settle = schedule.settle
+        self._schedule = schedule
+        self._differentiating = False
+
+    def __deepcopy__(self, memo: dict) -> None:
+        return None  # the copy of a parameter is an ordinary DTensor
+
+    def intercept(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad or func is torch.autograd.backward:
+            return NotImplemented if self._differentiating else self._differentiate(func, args, kwargs)
+        if not self._schedule.is_computing:
+            return NotImplemented
+        used: list[tuple[Weight, Tensor, int]] = []
+
+        def gathered(tensor: Tensor) -> Tensor:
+            weight = self.weight_of.get(id(tensor))
+            if weight is None:
+                return tensor
+            whole = self._schedule.whole(weight)
+            used.append((weight, whole, version(whole)))
+            return weight.for_module(whole)
+
+        args, kwargs = map_tensors(gathered, (args, kwargs))
+        if not used:
+            return NotImplemented
+        if args and isinstance(args[0], Gathered):
+            func = Gathered.spelling_of(func)
+        result = func(*args, **kwargs)
+        for weight, whole, before in used:
+            if version(whole) != before:
+                raise written_in_forward(weight.plan.name)
+        return result
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        if self._schedule.phase is not None:
+            raise written_in_forward(None)
+        self._schedule.rounds.wait_until_idle()
+        self._schedule.residency.clear()
+        with self._schedule.storage.writing():
+            yield
+
+    def take_gradient(self, weight: Weight, gradient: Tensor) -> None:
+        if isinstance(gradient, DTensor) and gradient.mesh is weight.layout.mesh:
+            raise RuntimeError(
+                f"A custom autograd.Function took the FSDP parameter {weight.plan.name!r} outside the model's forward. "
+                "Call it inside forward, or pass it parameter.full_tensor()."
+            )
+        if weight.inner is not None:
+            gradient = shard_as(gradient, weight.inner, weight.plan.name)
+        self._schedule.reduce(self._schedule.bucket_of[weight], {weight: gradient})
+
+    def _differentiate(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """`grad`, or `backward(inputs=...)`: the engine must also run what leads to the parameters' gathers."""
+        inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs") or ()
+        weights = {at: self.weight_of[id(tensor)] for at, tensor in enumerate(inputs) if id(tensor) in self.weight_of}
+        if not weights:
+            return NotImplemented
+        schedule = self._schedule
+        if schedule.phase is not None:
+            raise RuntimeError("Gradients of FSDP parameters cannot be taken inside forward. Take them after it.")
+        extended = (*inputs, *[edge_to(weight.parameter) for weight in weights.values()])
+        self._differentiating = True
+        try:
+            if func is torch.autograd.backward:
+                with schedule.run(Phase.BACKWARD):
+                    return func(*args, **{**kwargs, "inputs": extended})
+            with schedule.gradients.captured(set(weights.values())) as parts, schedule.run(Phase.BACKWARD):
+                found = func(
+                    args[0], extended, *args[2:], **{**kwargs, "allow_unused": True, "materialize_grads": False}
+                )
+                for weight, gradient in zip(weights.values(), found[len(inputs) :]):
+                    if gradient is not None:
+                        with torch.no_grad():
+                            self.take_gradient(weight, gradient)
+        finally:
+            self._differentiating = False
+        results = list(found[: len(inputs)])
+        for at, weight in weights.items():
+            if weight in parts:
+                gradient = wrap(parts[weight], weight.layout)
+                results[at] = gradient if results[at] is None else results[at] + gradient
+        for at, result in enumerate(results):
+            if result is None and kwargs.get("materialize_grads"):
+                results[at] = torch.zeros_like(inputs[at])
+            elif result is None and not kwargs.get("allow_unused"):
+                raise RuntimeError(f"No rank used input {at} of autograd.grad. Pass allow_unused=True to get None.")
+        return tuple(results)
+
+
+def take_stray_gradient(parameter: Any, gradient: Tensor) -> None:
+    """A custom autograd.Function that is given the parameter itself sends the whole gradient there.
+
+    This finds the guard through the parameter: a hook that held it would keep the model from ever being freed.
+    """
+    guard = parameter._keeper
+    guard.take_gradient(guard.weight_of[id(parameter)], gradient)

@@ -1,0 +1,170 @@
+"""Who owns what. A plan follows from the model and the configuration alone, so every rank and run makes the same."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from shardmesh.fsdp.config import FSDPConfig, ShardingStrategy, matches
+from shardmesh.fsdp.units import Site, Unit, unmatched
+from shardmesh.tensor import DTensor
+
+
+@dataclass(frozen=True)
+class ParameterPlan:
+    """Where one parameter lives. Ranks are positions along the axis that shards.
+
+    `rows[r]` is how many rows rank `r` owns of what FSDP gathers, which under tensor parallelism is this rank's
+    tensor-parallel shard. It is `None` where every rank keeps a copy.
+    """
+
+    name: str
+    layer: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    strategy: ShardingStrategy
+    rows: tuple[int, ...] | None
+    owners: tuple[int, ...]
+    always_gathered: bool
+    bucket: int
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The first row of each owner."""
+        starts = [0, *itertools.accumulate(self.rows or ())]
+        return tuple(starts[owner] if self.rows else 0 for owner in self.owners)
+
+
+class Plan(Mapping[str, ParameterPlan]):
+    """Maps each parameter's name to its `ParameterPlan`, and prints as a table."""
+
+    def __init__(self, units: list[Unit], config: FSDPConfig, ranks: int) -> None:
+        homes: dict[int, list[tuple[Unit, Site]]] = {}
+        for unit in units:
+            for site in unit.sites:
+                homes.setdefault(id(site.parameter), []).append((unit, site))
+        names = [[site.name for _, site in places] for places in homes.values()]
+        layers = [places[0][0].name for places in homes.values()]
+        parameters = [places[0][1].parameter for places in homes.values()]
+        kept = [any(site.always_gathered for _, site in places) for places in homes.values()]
+        sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
+        strategies = _strategies(names, config)
+        layerwise = [strategy is ShardingStrategy.LAYERWISE for strategy in strategies]
+        owner_of = _balance(_totals(itertools.compress(zip(layers, sizes), layerwise)), ranks)
+        bucket_of = _buckets(_totals(zip(zip(layers, kept), sizes)), config.bucket_mb * 2**20)
+
+        self.ranks = ranks
+        self._entries: dict[str, ParameterPlan] = {}
+        for (name, *_), layer, parameter, keep, size, strategy in zip(
+            names, layers, parameters, kept, sizes, strategies
+        ):
+            shape = parameter._local.shape if isinstance(parameter, DTensor) else parameter.shape
+            rows: tuple[int, ...] | None
+            if not shape or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
+                rows, strategy = None, ShardingStrategy.REPLICATE
+            elif strategy is ShardingStrategy.LAYERWISE:
+                rows = tuple(shape[0] * (rank == owner_of[layer]) for rank in range(ranks))
+            else:
+                rows = tuple(shape[0] // ranks + (rank < shape[0] % ranks) for rank in range(ranks))
+            owners = tuple(rank for rank in range(ranks) if rows is None or rows[rank])
+            if strategy is ShardingStrategy.LAYERWISE:
+                owners = (owner_of[layer],)
+            self._entries[name] = ParameterPlan(
+                name=name,
+                layer=layer,
+                shape=tuple(parameter.shape),
+                dtype=parameter.dtype,
+                nbytes=size,
+                strategy=strategy,
+                rows=rows,
+                owners=owners,
+                always_gathered=keep,
+                bucket=bucket_of[layer, keep],
+            )
+
+    def __getitem__(self, name: str) -> ParameterPlan:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def always_gathered(self) -> list[str]:
+        return [name for name, entry in self.items() if entry.always_gathered]
+
+    def __rich__(self) -> Table:
+        total = decimal(sum(entry.nbytes for entry in self.values()))
+        columns = ("parameter", "layer", "shape", "bytes", "strategy", "owners", "offsets", "always gathered")
+        table = Table(*columns, box=None, caption=f"{len(self)} parameters, {total}, over {self.ranks} ranks")
+        for entry in self.values():
+            cells = (entry.name, entry.layer, str(list(entry.shape)), f"{entry.nbytes:,}", entry.strategy.value)
+            placed = (_brief(entry.owners), _brief(entry.offsets), "yes" if entry.always_gathered else "")
+            table.add_row(*map(Text, (*cells, *placed)))
+        return table
+
+    def __repr__(self) -> str:
+        console = Console(width=1000, color_system=None)
+        with console.capture() as captured:
+            console.print(self)
+        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _strategies(names: list[list[str]], config: FSDPConfig) -> list[ShardingStrategy]:
+    """The strategy of each parameter, given all of its names."""
+    if not isinstance(config.strategy, Mapping):
+        return [ShardingStrategy(config.strategy)] * len(names)
+    found, used = [], set()
+    for aliases in names:
+        paths = [path for name in aliases for path in itertools.accumulate(name.split("."), "{}.{}".format)]
+        patterns = [pattern for pattern in config.strategy if any(matches(pattern, path) for path in paths)]
+        used.update(patterns)
+        found.append(ShardingStrategy(config.strategy[patterns[0]]) if patterns else ShardingStrategy.FULL)
+    for pattern in config.strategy:
+        if pattern not in used:
+            raise unmatched("strategy", pattern, [aliases[0] for aliases in names])
+    return found
+
+
+def _totals(pairs: Iterator[tuple[object, int]]) -> Counter:
+    totals: Counter = Counter()
+    for key, size in pairs:
+        totals[key] += size
+    return totals
+
+
+def _balance(layers: Counter[str], ranks: int) -> dict[str, int]:
+    """Gives the largest layer left to the rank that holds least."""
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = {}
+    for layer, size in layers.most_common():
+        load, owners[layer] = loads[0]
+        heapq.heapreplace(loads, (load + size, owners[layer]))
+    return owners
+
+
+def _buckets(layers: Counter[tuple[str, bool]], limit: float) -> dict[tuple[str, bool], int]:
+    """Packs neighbouring layers together. Always-gathered parameters live longer, so they fill buckets of their own."""
+    numbers = itertools.count()
+    filling: dict[bool, tuple[int, int]] = {}
+    buckets = {}
+    for (layer, keep), size in layers.items():
+        if keep not in filling or filling[keep][1] + size > limit:
+            filling[keep] = (next(numbers), 0)
+        buckets[layer, keep], filled = filling[keep]
+        filling[keep] = (buckets[layer, keep], filled + size)
+    return buckets
+
+
+def _brief(numbers: tuple[int, ...]) -> str:
+    return ", ".join(map(str, numbers if len(numbers) <= 6 else (*numbers[:3], "...", numbers[-1])))

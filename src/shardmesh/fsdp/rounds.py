@@ -1,0 +1,113 @@
+"""Lets ranks that take different paths agree on which collectives to run.
+
+Note [Rounds]
+Each rank posts a sequence of requests: gather a bucket, reduce a bucket's gradients, and at last "done". Round n
+takes every rank's n-th request, and all ranks serve the union in bucket order. A rank that is done repeats that
+until all are. So the collectives, and with them the order of every sum, follow from the programs and never from
+timing. Rounds run in the group's order beside the caller, who waits only when it needs a result.
+"""
+
+import enum
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardmesh.comm import Handle
+from shardmesh.fsdp.buckets import Bucket
+from shardmesh.fsdp.groups import Groups
+from shardmesh.fsdp.weights import Weight
+
+_INDEX_BYTES = 4
+
+
+class Phase(enum.StrEnum):
+    """Labels FSDP's collectives, so that ranks which are in different phases get an error that says so."""
+
+    FORWARD = "FSDP training forward"
+    INFERENCE = "FSDP inference"
+    BACKWARD = "FSDP backward"
+    FLUSH = "FSDP gradients held by no_sync"
+
+
+class Request(enum.IntEnum):
+    GATHER = 0
+    REDUCE = 1
+    DONE = 2
+    FAILED = 3  # done, because of an exception
+
+
+class Served(NamedTuple):
+    """What one round left for this rank. It is a tuple so that a handle finds the tensors, and records their stream."""
+
+    weights: list[Tensor]
+    gradients: list[tuple[Weight, Tensor]]
+    failed: list[int]
+    all_done: bool
+
+
+class Rounds:
+    def __init__(self, groups: Groups, buckets: Sequence[Bucket]) -> None:
+        self._groups = groups
+        self._buckets = buckets
+        self.device = torch.device("cpu")
+        self._flag_bytes = (max((len(bucket.weights) for bucket in buckets), default=0) + 7) // 8
+        self._draining: Handle | None = None
+
+    def post(
+        self,
+        phase: Phase,
+        request: Request,
+        bucket: Bucket | None = None,
+        gradients: dict[Weight, Tensor] | None = None,
+    ) -> Handle:
+        """Posts this rank's next request. The round takes over `gradients`, and frees them once they are reduced."""
+        return self._groups.everyone.submit(partial(self._round, phase, request, bucket, gradients or {}), self.device)
+
+    def abandon(self, phase: Phase) -> None:
+        """Leaves a failed pass. The other ranks are served until they are through, while the exception travels on."""
+
+        def drain() -> None:
+            while not self._round(phase, Request.FAILED, None, {}).all_done:
+                pass
+
+        self._draining = self._groups.everyone.submit(drain, self.device)
+
+    def wait_until_idle(self) -> None:
+        draining, self._draining = self._draining, None
+        if draining is not None:
+            draining.wait()
+
+    def _round(self, phase: Phase, request: Request, mine: Bucket | None, gradients: dict[Weight, Tensor]) -> Served:
+        used = sum(1 << at for at, weight in enumerate(mine.weights) if weight in gradients) if mine else 0
+        posted = self._exchange(phase, request, mine.index if mine else 0, used)
+        served = Served(
+            weights=[],
+            gradients=[],
+            failed=[rank for rank, (kind, _, _) in enumerate(posted) if kind == Request.FAILED],
+            all_done=all(kind >= Request.DONE for kind, _, _ in posted),
+        )
+        wanted: dict[tuple[int, int], int] = {}
+        for kind, index, flags in posted:
+            wanted[kind, index] = wanted.get((kind, index), 0) | flags
+        with torch.no_grad():
+            for (kind, index), flags in sorted(wanted.items()):
+                if kind == Request.GATHER:
+                    weights = self._buckets[index].gather()
+                    if request == kind and self._buckets[index] is mine:
+                        served.weights.extend(weights)
+                elif kind == Request.REDUCE:
+                    bucket = self._buckets[index]
+                    chosen = [weight for at, weight in enumerate(bucket.weights) if flags >> at & 1]
+                    served.gradients.extend(bucket.reduce(chosen, gradients))
+        return served
+
+    def _exchange(self, phase: Phase, request: Request, index: int, flags: int) -> list[tuple[int, int, int]]:
+        message = bytearray((request,)) + index.to_bytes(_INDEX_BYTES) + flags.to_bytes(self._flag_bytes)
+        table = self._groups.everyone.all_gather(torch.frombuffer(message, dtype=torch.uint8), label=phase.value)
+        return [
+            (row[0], int.from_bytes(row[1 : 1 + _INDEX_BYTES]), int.from_bytes(row[1 + _INDEX_BYTES :]))
+            for row in table.view(-1, len(message)).tolist()
+        ]

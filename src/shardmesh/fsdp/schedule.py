@@ -1,0 +1,158 @@
+"""When things happen: follows forward and backward, and tells the other parts what to gather, reduce and free.
+
+Note [Passes]
+The outermost call of any unit is a forward pass, and the first thing that autograd asks of FSDP opens a backward
+pass. A unit that is called during backward is being recomputed. Each pass ends with this rank serving the others
+until all are done (see Note [Rounds]); a forward whose weights are all in reach has no rounds.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from shardmesh._torch.autograd import after_backward, has_saved_tensor_hooks, in_backward
+from shardmesh.errors import CommunicationError
+from shardmesh.fsdp.buckets import Bucket
+from shardmesh.fsdp.config import FSDPConfig
+from shardmesh.fsdp.gathered import Gather
+from shardmesh.fsdp.gradients import Gradients
+from shardmesh.fsdp.groups import Groups
+from shardmesh.fsdp.residency import Fetch, Residency
+from shardmesh.fsdp.rounds import Phase, Request, Rounds
+from shardmesh.fsdp.storage import Storage
+from shardmesh.fsdp.weights import Weight
+
+
+class Schedule:
+    def __init__(self, buckets: Sequence[Bucket], groups: Groups, config: FSDPConfig) -> None:
+        self.buckets = buckets
+        self.bucket_of = {weight: bucket for bucket in buckets for weight in bucket.weights}
+        self.storage = Storage(groups, config)
+        self.rounds = Rounds(groups, buckets)
+        self.gradients = Gradients(self.rounds, buckets)
+        self.residency = Residency(buckets, config, self._start_gather)
+        self.phase: Phase | None = None
+        self._config = config
+        self._running_hooks = False
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether a use of a parameter, now, belongs to a forward pass or to its recomputation."""
+        return self.phase is not None or (in_backward() and not self._running_hooks)
+
+    def join(self) -> Phase:
+        """The current pass. If there is none, this is backward's first call."""
+        if self.phase is None:
+
+            def finish() -> None:
+                unfinished.detach()
+                self._finish()
+
+            self.phase = Phase.BACKWARD
+            unfinished = weakref.finalize(finish, self._abandon)  # the engine drops `finish` if backward fails
+            after_backward(finish)
+        return self.phase
+
+    @contextlib.contextmanager
+    def run(self, phase: Phase) -> Iterator[None]:
+        """A whole pass that the caller brackets."""
+        self.phase = phase
+        try:
+            yield
+        except BaseException:
+            self._abandon()
+            raise
+        self._finish()
+
+    @contextlib.contextmanager
+    def forward(self, training: bool) -> Iterator[None]:
+        phase = Phase.FORWARD if training and torch.is_grad_enabled() else Phase.INFERENCE
+        self.rounds.wait_until_idle()
+        self.residency.clear()
+        self.storage.begin_reading(phase)
+        # Hooks do not nest, and those that are there already, of checkpointing or offloading, free weights too.
+        frees = self._config.reshard_after_forward and torch.is_grad_enabled() and not has_saved_tensor_hooks()
+        frees = frees and any(bucket.takes_memory for bucket in self.buckets)
+        unpack = partial(self.residency.unpack, gather=self._gather_again)
+        with self.run(phase), saved_tensors_hooks(self.residency.pack, unpack) if frees else contextlib.nullcontext():
+            yield
+
+    def whole(self, weight: Weight) -> Tensor:
+        """The gathered weight, connected to autograd if a gradient is wanted."""
+        bucket = self.bucket_of[weight]
+        resident = self.residency.acquire(bucket, self.join() is Phase.BACKWARD)
+        if not (torch.is_grad_enabled() and weight.local.requires_grad):
+            return resident.wholes[weight]
+        if resident.tracked is None or weight not in resident.tracked:
+            trained = [weight for weight in bucket.weights if weight.local.requires_grad]
+            wholes = [resident.wholes[weight] for weight in trained]
+            outputs = Gather.apply(partial(self._arrived, trained), wholes, *[weight.parameter for weight in trained])
+            resident.tracked = dict(zip(trained, outputs))
+        return resident.tracked[weight]
+
+    def reduce(self, bucket: Bucket, gradients: dict[Weight, Tensor]) -> None:
+        self.gradients.reduce(self.join(), bucket, gradients)
+
+    def settle(self) -> None:
+        """Averages the gradients that `no_sync` held back."""
+        if self.gradients.holding and not self.is_computing:
+            with self.run(Phase.FLUSH):
+                pass
+
+    def _arrived(self, weights: list[Weight], found: list[tuple[Tensor | None, Node]]) -> None:
+        bucket = self.bucket_of[weights[0]]
+        if self.join() is Phase.BACKWARD:
+            self.residency.free(bucket)
+        wants = self.gradients.wants
+        self.reduce(bucket, {w: grad for w, (grad, node) in zip(weights, found) if grad is not None and wants(w, node)})
+
+    def _gather_again(self, weight: Weight) -> Tensor:
+        return self.residency.acquire(self.bucket_of[weight], self.join() is Phase.BACKWARD).wholes[weight]
+
+    def _start_gather(self, bucket: Bucket) -> Fetch:
+        if not bucket.is_remote:
+            return bucket.gather
+        handle = self.gradients.request(self.join(), Request.GATHER, bucket)
+        return lambda: self.gradients.wait(handle).weights
+
+    def _is_collective(self) -> bool:
+        forward = self.phase in (Phase.FORWARD, Phase.INFERENCE)
+        return not forward or self.gradients.in_flight or any(bucket.is_remote for bucket in self.buckets)
+
+    def _finish(self) -> None:
+        phase = self.phase
+        assert phase is not None
+        try:
+            failed = self.gradients.finish(phase) if self._is_collective() else []
+        except BaseException:
+            self._abandon()
+            raise
+        self.phase = None
+        if phase in (Phase.FORWARD, Phase.INFERENCE):
+            self.residency.end_forward(backward_follows=torch.is_grad_enabled())
+        else:
+            self.residency.clear()
+            if failed:
+                self.gradients.discard()
+                raise RuntimeError(
+                    f"Backward raised an exception on FSDP ranks {failed}, so the gradients here are incomplete. "
+                    "That exception has the cause. To go on, catch it on every rank and clear the gradients."
+                )
+        self._running_hooks = True
+        try:
+            self.gradients.run_hooks()
+        finally:
+            self._running_hooks = False
+
+    def _abandon(self) -> None:
+        phase, collective = self.phase, self._is_collective()
+        self.phase = None
+        self.residency.clear()
+        if phase is not None and collective:
+            with contextlib.suppress(CommunicationError):  # the group is closed, and the caller has that error
+                self.gradients.abandon(phase)

@@ -1,0 +1,151 @@
+"""Where shards live, and who may touch them when.
+
+Note [Shared weights]
+Where the transport offers shared memory, each split weight lies there whole: a rank's shard is its rows, and a gather
+is a view. Three rules keep readers and writers apart.
+  - Every write that DTensor sees is made by all ranks between two barriers. So it starts after all have stopped
+    reading, and no rank reads again until all have finished.
+  - A write through `to_local()` is not seen. It is safe after backward, which ranks leave together, and a training
+    forward starts with a barrier.
+  - Inference communicates only if it finds that such a write happened, so one rank may run it alone.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from shardmesh._torch.autograd import version
+from shardmesh.fsdp.config import FSDPConfig
+from shardmesh.fsdp.groups import Groups
+from shardmesh.fsdp.rounds import Phase
+from shardmesh.fsdp.weights import Weight
+from shardmesh.tensor import Keeper, become, unbecome
+
+_ALIGNMENT = 64
+
+
+class Storage:
+    def __init__(self, groups: Groups, config: FSDPConfig) -> None:
+        self._groups = groups
+        self._config = config
+        self._shared: list[Weight] = []
+        self._conversions: dict[Weight, Tensor] = {}
+        self._versions: int | None = None  # their sum when all ranks last met; None right after a seen write
+
+    def place(self, weights: Sequence[Weight], device: torch.device, keeper: Keeper) -> None:
+        """Shards these parameters in place, from the first rank's values. One without memory starts as zeros."""
+        home = torch.device("cpu") if self._config.offload and device.type != "meta" else device
+        split = [weight for weight in weights if weight.plan.rows is not None]
+        converted = [weight for weight in split if weight.compute_dtype != weight.plan.dtype]
+        slots = [(weight, weight.plan.dtype) for weight in split] + [(w, w.compute_dtype) for w in converted]
+        views = self._share(slots) if device.type == "cpu" and split else None
+        wholes = dict(zip(split, views or ()))
+        if views:
+            self._shared += split
+            self._conversions.update(zip(converted, views[len(split) :]))
+        for weight in weights:
+            weight.device, weight.whole = device, wholes.get(weight)
+            values = None if weight.local.is_meta else self._first_ranks_part(weight)
+            if weight.whole is not None:
+                local = self._own_rows(weight, weight.whole).detach()
+            else:
+                pinned = home.type == "cpu" and device.type == "cuda"
+                local = torch.zeros(weight.layout.local_shape, dtype=weight.plan.dtype, device=home, pin_memory=pinned)
+                if weight.plan.rows is None or self._groups.shards.size == 1:
+                    weight.whole = local.detach()
+            if values is not None:
+                local.copy_(values)
+            become(weight.parameter, local, weight.layout)
+            weight.parameter._keeper = keeper  # type: ignore[attr-defined]
+        self._groups.everyone.barrier(label="FSDP sharding")
+
+    def restore(self, weights: Sequence[Weight]) -> None:
+        """Gives each parameter back its whole value and gradient, one at a time."""
+        self._groups.everyone.barrier(label="FSDP.close")
+        for weight in weights:
+            value = self._whole(weight, weight.local)
+            gradient = None if weight.local.grad is None else self._whole(weight, weight.local.grad)
+            weight.parameter._keeper = None  # type: ignore[attr-defined]
+            if weight.inner is None:
+                unbecome(weight.parameter, value)
+            else:
+                become(weight.parameter, value, weight.inner)
+            weight.local.grad = gradient
+            weight.whole = weight.converted = None
+        self._shared, self._conversions = [], {}
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        if not self._shared:
+            yield
+            return
+        self._groups.shards.barrier(label="a write to FSDP parameters, which every rank must make")
+        self._outdate()
+        self._versions = None
+        try:
+            yield
+        finally:
+            self._groups.shards.barrier(label="the end of a write to FSDP parameters")
+
+    def begin_reading(self, phase: Phase) -> None:
+        if not self._shared:
+            return
+        versions = sum(version(weight.local) for weight in self._shared)
+        unseen_write = self._versions not in (None, versions)
+        self._versions = versions
+        if unseen_write:
+            self._outdate()
+        if phase is Phase.FORWARD or unseen_write:
+            self._groups.shards.barrier(label=phase.value)
+        if phase is Phase.FORWARD and self._conversions:
+            for weight, converted in self._conversions.items():
+                if weight.converted is None:
+                    torch.autograd.graph.increment_version(converted)
+                self._own_rows(weight, converted.data).copy_(weight.local.detach())
+                weight.converted = converted
+            self._groups.shards.barrier(label="FSDP mixed precision")
+
+    def _outdate(self) -> None:
+        if self._versions is not None:
+            for weight in self._conversions:
+                weight.converted = None
+
+    def _share(self, slots: list[tuple[Weight, torch.dtype]]) -> list[Tensor] | None:
+        if self._groups.shards.size == 1:
+            return None
+        sizes = [weight.shape.numel() * dtype.itemsize for weight, dtype in slots]
+        starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+        arena = self._groups.shards.shared_buffer(max(starts[-1], _ALIGNMENT))
+        # All replicas must gather in the same way, since they take part in the same rounds.
+        if not all(self._groups.everyone.all_gather_object(arena is not None)) or arena is None:
+            return None
+        # A storage and a version counter for each: neither saving nor writing one weight involves the others.
+        return [
+            torch.empty(0, dtype=dtype, device="cpu").set_(
+                arena.untyped_storage()[start : start + size], 0, weight.shape
+            )
+            for (weight, dtype), start, size in zip(slots, starts, sizes)
+        ]
+
+    def _own_rows(self, weight: Weight, whole: Tensor) -> Tensor:
+        rows, rank = weight.plan.rows, self._groups.shards.rank
+        assert rows is not None
+        return whole.narrow(0, sum(rows[:rank]), rows[rank])
+
+    def _first_ranks_part(self, weight: Weight) -> Tensor:
+        groups, label, value = self._groups, f"FSDP sharding {weight.plan.name}", weight.local.detach()
+        if weight.plan.rows is None:
+            return groups.everyone.broadcast(value, label=label)
+        part = groups.shards.scatter(value, sizes=weight.plan.rows, label=label)
+        return part if groups.replicas is None else groups.replicas.broadcast(part, label=label)
+
+    def _whole(self, weight: Weight, part: Tensor) -> Tensor:
+        if part.is_meta:
+            return part.new_empty(weight.shape)
+        part = part.detach().to(weight.device)
+        if weight.plan.rows is None:
+            return part.clone()
+        return self._groups.shards.all_gather(part, sizes=weight.plan.rows, label=f"FSDP.close {weight.plan.name}")

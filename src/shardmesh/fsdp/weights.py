@@ -1,0 +1,61 @@
+"""One parameter, for life: its shard, and what it takes to see it whole."""
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.fsdp.config import ShardingStrategy
+from shardmesh.fsdp.plan import ParameterPlan
+from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate, Shard
+from shardmesh.tensor import DTensor, wrap
+
+
+class Weight:
+    """To FSDP, "whole" is all that its own axes have split: under tensor parallelism, this rank's shard of that."""
+
+    def __init__(
+        self, index: int, parameter: nn.Parameter, plan: ParameterPlan, mesh: DeviceMesh, compute_dtype: torch.dtype
+    ) -> None:
+        self.index = index
+        self.parameter = parameter
+        self.plan = plan
+        self.compute_dtype = compute_dtype
+        self.device = parameter.device  # where it computes, which is not where an offloaded shard lives
+        self.inner = parameter.sharding if isinstance(parameter, DTensor) else None
+        self.shape = self.local.shape
+        # Set where the whole weight can be read with no collective: shared memory, a replica, or a lone rank.
+        self.whole: Tensor | None = None
+        # In shared memory under mixed precision, the copy in `compute_dtype`, while it is up to date.
+        self.converted: Tensor | None = None
+
+        split: Placement = Shard(0) if plan.rows is not None else Replicate()
+        if plan.strategy is ShardingStrategy.LAYERWISE:
+            split = Shard(0, [int(rank in plan.owners) for rank in range(mesh.shape[-1])])
+        placements = [*[Replicate()] * (mesh.ndim - 1), split]
+        self.layout = self.inner.nest(mesh, placements) if self.inner else Layout(mesh, placements, plan.shape)
+
+    @property
+    def local(self) -> Tensor:
+        """What this rank holds: the autograd leaf with the gradient and the hooks."""
+        return self.parameter._local if isinstance(self.parameter, DTensor) else self.parameter
+
+    def read(self) -> Tensor:
+        assert self.whole is not None
+        return self.for_compute(self.whole) if self.converted is None else self.converted
+
+    @property
+    def reads_in_place(self) -> bool:
+        if self.whole is None or self.converted is not None:
+            return self.converted is not None
+        return self.whole.dtype == self.compute_dtype and self.whole.device == self.device
+
+    def for_compute(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True).to(self.compute_dtype)
+
+    def for_storage(self, part: Tensor) -> Tensor:
+        local = self.local
+        if part.device == local.device:
+            return part.to(local.dtype)
+        return torch.empty(part.shape, dtype=local.dtype, device=local.device, pin_memory=local.is_pinned()).copy_(part)
+
+    def for_module(self, whole: Tensor) -> Tensor:
+        return whole if self.inner is None else wrap(whole, self.inner)

@@ -7,7 +7,7 @@ from shardmesh import _register
 
 _register.register()
 
-_PACKAGES = ("errors", "comm", "layout", "tensor", "fsdp", "tp", "checkpoint", "integrations")
+_PACKAGES = ("errors", "comm", "layout", "tensor", "fsdp", "tp", "checkpoint", "integrations", "tracing", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def next_node_number() -> int:
+    """Autograd numbers a thread's nodes in the order in which it records them."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the current backward pass succeeds. If it fails, the engine drops the callback."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

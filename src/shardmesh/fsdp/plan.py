@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from shardmesh._display import plain_text
 from shardmesh.fsdp.config import FSDPConfig, ShardingStrategy, matches
 from shardmesh.fsdp.units import Site, Unit, unmatched
 from shardmesh.tensor import DTensor
@@ -113,11 +113,7 @@ class Plan(Mapping[str, ParameterPlan]):
             table.add_row(*map(Text, (*cells, *placed)))
         return table
 
-    def __repr__(self) -> str:
-        console = Console(width=1000, color_system=None)
-        with console.capture() as captured:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+    __repr__ = plain_text
 
 
 def _strategies(names: list[list[str]], config: FSDPConfig) -> list[ShardingStrategy]:

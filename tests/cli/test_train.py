@@ -100,9 +100,9 @@ def test_sharding_does_not_change_the_losses(folder, text, flags, pretrained, ca
     assert len(expected) == 3 and losses(capsys.readouterr().out) == pytest.approx(expected, abs=2e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["--dtype=float32", "--dtype=bfloat16", "--compute-dtype=float16"])
 def test_a_resumed_run_ends_on_the_same_bits(text, tmp_path, dtype, capsys):
-    common = ["--text", text, "--batch-size", 1, "--dtype", dtype]
+    common = ["--text", text, "--batch-size", 1, dtype]
     assert command(*common, "--steps", 4, "--out", tmp_path / "whole") == 0
     for steps in (2, 4):
         saving = ["--checkpoint", tmp_path / "saved", "--save-every", 3]

@@ -4,11 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from shardmesh.cli import export, train
+from shardmesh.cli import check, export, plan, train
 from shardmesh.cli.common import Refusal
 from shardmesh.errors import CheckpointError, CommunicationError
 
-_COMMANDS = {"train": train, "export": export}
+_COMMANDS = {"train": train, "check": check, "plan": plan, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -40,6 +40,32 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse
 
 
+count = positive(int)
+
+
+def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a model's hub name or folder")
+    parser.add_argument("--ranks", type=count, default=2, metavar="N", help="ranks in all (default: 2)")
+    parser.add_argument("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
+
+
+def mesh_shape(ranks: int, tp: int) -> dict[str, int]:
+    if ranks % tp:
+        raise Refusal(f"{ranks} ranks do not divide by --tp {tp}. Make --ranks a multiple of it.")
+    return {"dp": ranks // tp, "tp": tp}
+
+
+def model_class(config: Any) -> Any:
+    """The class that the model was saved from; failing that, its language model, or else its bare network."""
+    transformers = hf_extra("transformers")
+    saved = getattr(transformers, (config.architectures or [""])[0], None)
+    for kinds in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        saved = saved or kinds.get(type(config), None)
+    if saved is None:
+        raise ValueError(f"transformers has no model for a {type(config).__name__}")
+    return saved
+
+
 def hf_extra(name: str) -> Any:
     """Imports transformers or peft."""
     try:

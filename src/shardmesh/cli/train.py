@@ -42,6 +42,8 @@ def prepare(args: argparse.Namespace, size: int) -> str:
         raise Refusal(f"{size} ranks do not divide by --tp {args.tp} times --replicas {args.replicas}. Change --ranks.")
     if args.lora and not args.model:
         raise Refusal("--lora adapts a pretrained model. Name one with --model.")
+    if args.dtype != "float32" and args.compute_dtype:
+        raise Refusal("--compute-dtype needs float32 weights to update. Leave --dtype out.")
     if args.save_every and not args.checkpoint:
         raise Refusal("--save-every needs a place to save. Add --checkpoint DIR.")
     if args.bucket_mb < 0 or args.prefetch < 0:
@@ -68,7 +70,7 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
         model = build(args, mesh, device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.lr, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.dtype == "float16")
+    scaler = torch.amp.GradScaler(device.type, enabled=args.compute_dtype == "float16")
 
     report = Report(world, device)
     report.say(
@@ -121,7 +123,7 @@ def build(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.device) -
     config = sm.FSDPConfig(
         strategy=args.strategy,
         reshard_after_forward=not args.no_reshard,
-        compute_dtype=None if args.dtype == "float32" else getattr(torch, args.dtype),
+        compute_dtype=args.compute_dtype and getattr(torch, args.compute_dtype),
         activation_checkpointing=args.activation_checkpointing,
         offload=args.offload,
         bucket_mb=args.bucket_mb,
@@ -129,7 +131,7 @@ def build(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.device) -
         device=device,
     )
     if not args.model:
-        model = ByteTransformer()
+        model = ByteTransformer().to(getattr(torch, args.dtype))
         if args.tp > 1:
             sm.parallelize(model, mesh["tp"])
         return sm.FSDP(model, config, mesh["replicas", "shards"])
@@ -143,7 +145,7 @@ def build(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.device) -
 
     with opening(args.model) as transformers:
         cls, prepare = transformers.AutoModelForCausalLM, add_adapters if args.lora else None
-        return sm.from_pretrained(cls, args.model, mesh, config, dtype=torch.float32, prepare=prepare)
+        return sm.from_pretrained(cls, args.model, mesh, config, dtype=getattr(torch, args.dtype), prepare=prepare)
 
 
 def resume(args: argparse.Namespace, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:

@@ -3,9 +3,7 @@
 import argparse
 from pathlib import Path
 
-from shardmesh.cli.common import positive
-
-count = positive(int)
+from shardmesh.cli.common import count, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
     add("--replicas", type=count, default=1, metavar="N", help="keep N copies, each sharded over its own ranks")
     add("--strategy", choices=["full", "layerwise", "replicate"], default="full")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the computation")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the model's weights")
+    add("--compute-dtype", choices=["bfloat16", "float16"], help="mixed precision: the weights keep their dtype")
     add("--activation-checkpointing", action="store_true", help="recompute each block in backward")
     add("--no-reshard", action="store_true", help="keep gathered weights from forward until backward")
     add("--offload", action="store_true", help="keep shards and optimizer state in host memory")

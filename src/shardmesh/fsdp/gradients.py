@@ -15,7 +15,7 @@ from shardmesh.fsdp.rounds import Phase, Request, Rounds, Served
 from shardmesh.fsdp.weights import Weight
 
 # A rank may run this many reductions ahead of the slowest. More would hide more jitter, and hold more whole gradients.
-_AHEAD = 2
+AHEAD = 2
 
 
 class Gradients:
@@ -114,7 +114,7 @@ class Gradients:
 
     def _post(self, phase: Phase, bucket: Bucket, gradients: dict[Weight, Tensor]) -> None:
         self._reducing.append(self.request(phase, Request.REDUCE, bucket, gradients=gradients))
-        if len(self._reducing) > _AHEAD:
+        if len(self._reducing) > AHEAD:
             self.wait(self._reducing.popleft())
 
     @torch.no_grad()

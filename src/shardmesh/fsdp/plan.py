@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardmesh._display import plain_text
+from shardmesh.comm.plans import even_sizes
 from shardmesh.fsdp.config import FSDPConfig, ShardingStrategy, matches
 from shardmesh.fsdp.units import Site, Unit, unmatched
 from shardmesh.tensor import DTensor
@@ -46,7 +47,8 @@ class ParameterPlan:
 class Plan(Mapping[str, ParameterPlan]):
     """Maps each parameter's name to its `ParameterPlan`, and prints as a table."""
 
-    def __init__(self, units: list[Unit], config: FSDPConfig, ranks: int) -> None:
+    def __init__(self, units: list[Unit], config: FSDPConfig, ranks: int, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+        """`shapes` stands in for the parameters' tensor-parallel shards, where the model has not been split."""
         homes: dict[int, list[tuple[Unit, Site]]] = {}
         for unit in units:
             for site in unit.sites:
@@ -66,15 +68,16 @@ class Plan(Mapping[str, ParameterPlan]):
         for (name, *_), layer, parameter, keep, size, strategy in zip(
             names, layers, parameters, kept, sizes, strategies
         ):
-            shape = parameter._local.shape if isinstance(parameter, DTensor) else parameter.shape
+            local = parameter._local if isinstance(parameter, DTensor) else parameter
+            shape = shapes[name] if shapes else local.shape
             rows: tuple[int, ...] | None
             if not shape or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
                 rows, strategy = None, ShardingStrategy.REPLICATE
             elif strategy is ShardingStrategy.LAYERWISE:
                 rows = tuple(shape[0] * (rank == owner_of[layer]) for rank in range(ranks))
             else:
-                rows = tuple(shape[0] // ranks + (rank < shape[0] % ranks) for rank in range(ranks))
-            owners = tuple(rank for rank in range(ranks) if rows is None or rows[rank])
+                rows = even_sizes(shape[0], ranks)
+            owners = tuple(range(ranks if rows is None else min(ranks, shape[0])))
             if strategy is ShardingStrategy.LAYERWISE:
                 owners = (owner_of[layer],)
             self._entries[name] = ParameterPlan(

@@ -1,0 +1,67 @@
+"""Check that a model trains on several ranks as it does in one process."""
+
+import argparse
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import shardmesh as sm
+from shardmesh.cli.common import Refusal, add_mesh_arguments, count, mesh_shape, model_class, opening
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_mesh_arguments(parser)
+    parser.add_argument("--steps", type=count, default=2, help="optimizer steps (default: 2)")
+    parser.add_argument("--backend", type=str.lower, choices=["shm", "gloo", "nccl", "simulated"])
+
+
+def run(args: argparse.Namespace) -> int:
+    shape = mesh_shape(args.ranks, args.tp)
+    with opening(args.model) as transformers:  # before any rank starts
+        model_class(transformers.AutoConfig.from_pretrained(args.model))
+    build = partial(_build, args.model)
+    try:
+        sm.testing.assert_parity(build, _shard, _loss, shape, steps=args.steps, backend=args.backend)
+    except AssertionError as difference:
+        print(f"{args.model} differs from one process.\n{difference}", file=sys.stderr)
+        return 1
+    print(f"{args.model} matches one process on the mesh {shape}: losses, gradients and weights, {args.steps} steps.")
+    return 0
+
+
+def _build(name: str) -> Any:
+    with opening(name) as transformers:
+        cls = model_class(transformers.AutoConfig.from_pretrained(name))
+        return cls.from_pretrained(name, dtype=torch.float32).to(sm.device())
+
+
+def _shard(model: Any, mesh: sm.DeviceMesh) -> Any:
+    try:
+        if mesh["tp"].size > 1:
+            sm.parallelize(model, mesh["tp"])
+        return sm.FSDP(model, mesh=mesh["dp"])
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+
+
+def _loss(model: Any, batch: int) -> Tensor:
+    """Random inputs of the kind that the model takes, and cross-entropy of its first output with random targets."""
+    config, kind = model.config, model.main_input_name
+    vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
+    if kind == "input_ids":
+        inputs = {kind: torch.randint(vocabulary, (2, 16))}
+    elif kind == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        inputs = {kind: torch.randn(2, getattr(config, "num_channels", 3), *([size] * 2 if type(size) is int else size))}
+    else:
+        raise Refusal(f"check makes up token ids and images, but this model takes {kind}. Use sm.testing.assert_parity.")
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.randint(vocabulary or 2, (2, 8))
+    scores = model(**{name: value.to(sm.device()) for name, value in inputs.items()})[0].flatten(0, -2)
+    if scores.shape[1] == 1:
+        return scores.square().mean()
+    return F.cross_entropy(scores, torch.randint(scores.shape[1], scores.shape[:1]).to(scores.device))

@@ -160,7 +160,9 @@ class _Judge:
             # Judged against the size of the update, which is far smaller than the weight.
             before = self._before.get(name, expected)
             rounding = 8 * torch.finfo(expected.dtype).eps * _largest(expected) if expected.is_floating_point() else 0
-            problem = self._problem(ours, expected, 0, self._world.broadcast_object(_largest(expected, before)), rounding)
+            problem = self._problem(
+                ours, expected, 0, self._world.broadcast_object(_largest(expected, before)), rounding
+            )
             problems += [(name, problem)] if problem else []
             if theirs is not None and not problem:
                 theirs.data.copy_(ours)

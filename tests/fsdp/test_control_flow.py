@@ -180,10 +180,10 @@ def test_two_sharded_models_in_one_graph(ranks, backend):
 
 
 @on_both
-@pytest.mark.parametrize("where", ["forward", "backward", "backward on one rank"])
+@pytest.mark.parametrize("where", ["forward", "backward", "backward on one rank", "before FSDP sees backward"])
 def test_training_goes_on_after_an_exception(ranks, where, backend):
     def run(world):
-        model, reference = pair(stack)
+        model, reference = pair(lambda: stack(4))
 
         def fail(*_):
             raise ZeroDivisionError
@@ -191,14 +191,16 @@ def test_training_goes_on_after_an_exception(ranks, where, backend):
         def hook(module, args, output):
             if where == "forward":
                 fail()
-            if where == "backward" or world.rank == 1:
+            if where != "backward on one rank" or world.rank == 1:
                 output.register_hook(fail)
 
-        handle = model.module[world.rank].register_forward_hook(hook)
+        unseen = where == "before FSDP sees backward"
+        handle = model.module[world.rank + unseen].register_forward_hook(hook)
         bystander = where == "backward on one rank" and world.rank != 1
         with pytest.raises(RuntimeError, match=r"ranks \[1\]") if bystander else pytest.raises(ZeroDivisionError):
             plain_loss(model, world.rank, 0).backward()
-        world.barrier()
+        if not unseen:  # the last rank knows of no backward, and serves the others when its next forward begins
+            world.barrier()
         handle.remove()
         model.zero_grad()
         train(model, reference)
@@ -216,6 +218,19 @@ def test_an_extra_step_on_one_rank_is_an_error_on_all(ranks, backend):
             model.close()
 
     ranks(run, 2, backend=backend)
+
+
+@on_both
+def test_a_skipped_backward_on_one_rank_is_an_error_on_all(ranks, backend):
+    def run(world):
+        model, _ = pair(stack)
+        with pytest.raises(sm.RankMismatchError, match=r"ranks \[1\] began a training forward"):
+            for step in range(2):
+                loss = plain_loss(model, world.rank, step)
+                if world.rank != 1:
+                    loss.backward()
+
+    ranks(run, 3, backend=backend)
 
 
 def random_case(world, seed):

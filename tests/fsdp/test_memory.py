@@ -3,6 +3,7 @@
 import gc
 import random
 import time
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -53,11 +54,11 @@ def test_over_gloo_a_rank_holds_only_the_units_in_use_or_prefetched(ranks, prefe
 
 
 @pytest.mark.parametrize(
-    ("settings", "gathers"), [({"reshard_after_forward": False}, 3), ({"always_gathered": "0"}, 4)]
+    ("settings", "gathers"), [({"reshard_after_forward": False}, 3), ({"always_gathered": "a"}, 4)]
 )
 def test_weights_that_are_kept_are_gathered_once(ranks, settings, gathers):
     def run(world):
-        model, _ = pair(stack, **settings)
+        model, _ = pair(lambda: nn.Sequential(OrderedDict(zip("abc", stack()))), **settings)
         with sm.comm.record() as calls:
             plain_loss(model, world.rank, 0).backward()
         return sum(call.name == "all_gather" and "unit" in call.label for call in calls)

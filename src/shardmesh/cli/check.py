@@ -56,9 +56,13 @@ def _loss(model: Any, batch: int) -> Tensor:
         inputs = {kind: torch.randint(vocabulary, (2, 16))}
     elif kind == "pixel_values":
         size = getattr(config, "image_size", 224)
-        inputs = {kind: torch.randn(2, getattr(config, "num_channels", 3), *([size] * 2 if type(size) is int else size))}
+        inputs = {
+            kind: torch.randn(2, getattr(config, "num_channels", 3), *([size] * 2 if type(size) is int else size))
+        }
     else:
-        raise Refusal(f"check makes up token ids and images, but this model takes {kind}. Use sm.testing.assert_parity.")
+        raise Refusal(
+            f"check makes up token ids and images, but this model takes {kind}. Use sm.testing.assert_parity."
+        )
     if config.is_encoder_decoder:
         inputs["decoder_input_ids"] = torch.randint(vocabulary or 2, (2, 8))
     scores = model(**{name: value.to(sm.device()) for name, value in inputs.items()})[0].flatten(0, -2)

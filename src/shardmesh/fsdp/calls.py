@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from shardmesh._torch.autograd import own_parameters, uncompiled, version
+from shardmesh._torch.autograd import own_parameters, uncompiled
 from shardmesh.fsdp import randomness
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.gathered import written_in_forward
@@ -119,14 +119,13 @@ class UnitForward:
         try:
             for table, attribute, weight in self._sites:
                 if table.get(attribute) is weight.parameter:
-                    whole = schedule.whole(weight)
-                    table[attribute] = stand_in = weight.for_module(whole)
-                    lent.append((table, attribute, weight, stand_in, whole, version(whole)))
+                    table[attribute] = stand_in = weight.for_module(schedule.whole(weight))
+                    lent.append((table, attribute, weight, stand_in))
             yield
-            for table, attribute, weight, stand_in, whole, before in lent:
-                if version(whole) != before or table.get(attribute) is not stand_in:
+            for table, attribute, weight, stand_in in lent:
+                if table.get(attribute) is not stand_in:
                     raise written_in_forward(weight.plan.name)
         finally:
             schedule.residency.in_use.subtract(self._buckets)
-            for table, attribute, weight, *_ in lent:
+            for table, attribute, weight, _ in lent:
                 table[attribute] = weight.parameter

@@ -99,7 +99,6 @@ class Gradients:
         self._late.clear()
 
     def abandon(self, phase: Phase) -> None:
-        self.discard()
         self.holding |= phase is Phase.BACKWARD and not self.syncing
         self._rounds.abandon(phase)
 

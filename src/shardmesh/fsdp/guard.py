@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh._torch.autograd import edge_to, version
+from shardmesh._torch.autograd import edge_to
 from shardmesh.fsdp.gathered import Gathered, written_in_forward
 from shardmesh.fsdp.nested import map_tensors
 from shardmesh.fsdp.rounds import Phase
@@ -32,26 +32,16 @@ class Guard:
             return NotImplemented if self._differentiating else self._differentiate(func, args, kwargs)
         if not self._schedule.is_computing:
             return NotImplemented
-        used: list[tuple[Weight, Tensor, int]] = []
 
         def gathered(tensor: Tensor) -> Tensor:
             weight = self.weight_of.get(id(tensor))
-            if weight is None:
-                return tensor
-            whole = self._schedule.whole(weight)
-            used.append((weight, whole, version(whole)))
-            return weight.for_module(whole)
+            return tensor if weight is None else weight.for_module(self._schedule.whole(weight))
 
-        args, kwargs = map_tensors(gathered, (args, kwargs))
-        if not used:
+        call = (args, kwargs)
+        if (changed := map_tensors(gathered, call)) is call:
             return NotImplemented
-        if args and isinstance(args[0], Gathered):
-            func = Gathered.spelling_of(func)
-        result = func(*args, **kwargs)
-        for weight, whole, before in used:
-            if version(whole) != before:
-                raise written_in_forward(weight.plan.name)
-        return result
+        args, kwargs = changed
+        return (Gathered.spelling_of(func) if args and isinstance(args[0], Gathered) else func)(*args, **kwargs)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

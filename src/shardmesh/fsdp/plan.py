@@ -47,7 +47,9 @@ class ParameterPlan:
 class Plan(Mapping[str, ParameterPlan]):
     """Maps each parameter's name to its `ParameterPlan`, and prints as a table."""
 
-    def __init__(self, units: list[Unit], config: FSDPConfig, ranks: int, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+    def __init__(
+        self, units: list[Unit], config: FSDPConfig, ranks: int, shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
         """`shapes` stands in for the parameters' tensor-parallel shards, where the model has not been split."""
         homes: dict[int, list[tuple[Unit, Site]]] = {}
         for unit in units:

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardmesh._torch.autograd import version
 from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.gathered import Gathered
+from shardmesh.fsdp.gathered import Gathered, written_in_forward
 from shardmesh.fsdp.weights import Weight
 
 Fetch = Callable[[], list[Tensor]]
@@ -30,6 +30,12 @@ class Resident:
     wholes: dict[Weight, Tensor] = field(default_factory=dict)
     tracked: dict[Weight, Tensor] | None = None  # the same as outputs of `Gather`
     addresses: list[int] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def check_unwritten(self) -> None:
+        for (weight, whole), before in zip(self.wholes.items(), self.versions):
+            if version(whole) != before:
+                raise written_in_forward(weight.plan.name)
 
 
 class _SavedWeight(NamedTuple):
@@ -62,6 +68,8 @@ class Residency:
         ahead = self._ahead(bucket, backward)
         for other in list(self._resident):
             if other is not bucket and other not in ahead and self._may_free(other):
+                if not backward:
+                    self._resident[other].check_unwritten()
                 self.free(other)
         for wanted in (bucket, *ahead):
             if wanted not in self._resident:
@@ -70,6 +78,7 @@ class Residency:
         assert resident.fetch is not None
         for weight, whole in zip(bucket.weights, resident.fetch()):
             resident.wholes[weight] = Gathered.of(whole, weight.plan.name)
+            resident.versions.append(version(whole))
             if not weight.reads_in_place and whole.numel() and whole.storage_offset() == 0:
                 resident.addresses.append(whole.data_ptr())
                 self._copies[whole.data_ptr()] = weight
@@ -80,6 +89,10 @@ class Residency:
         if bucket in self._resident and not self.in_use[bucket]:
             for address in self._resident.pop(bucket).addresses:
                 del self._copies[address]
+
+    def check_unwritten(self) -> None:
+        for resident in self._resident.values():
+            resident.check_unwritten()
 
     def end_forward(self, backward_follows: bool) -> None:
         if self._seen:
@@ -95,10 +108,11 @@ class Residency:
         self._copies.clear()
 
     def pack(self, tensor: Tensor) -> _SavedWeight | tuple[Tensor, int]:
+        tensor = tensor.detach()  # a custom Function may save the parameter itself, which this gathers
         plain = type(tensor) in (Tensor, Gathered) and tensor.layout is torch.strided and not tensor.is_nested
         weight = self._copies.get(tensor.untyped_storage().data_ptr()) if plain else None
         if weight is None or tensor.dtype != weight.compute_dtype or tensor.is_conj():
-            return tensor.detach(), version(tensor)
+            return tensor, version(tensor)
         return _SavedWeight(weight, version(weight.local), tensor.size(), tensor.stride(), int(tensor.storage_offset()))
 
     def unpack(self, saved: _SavedWeight | tuple[Tensor, int], gather: Callable[[Weight], Tensor]) -> Tensor:

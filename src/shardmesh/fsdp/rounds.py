@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm import Handle
+from shardmesh.errors import RankMismatchError
 from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.weights import Weight
@@ -23,13 +24,20 @@ from shardmesh.fsdp.weights import Weight
 _INDEX_BYTES = 4
 
 
-class Phase(enum.StrEnum):
-    """Labels FSDP's collectives, so that ranks which are in different phases get an error that says so."""
+class Phase(enum.Enum):
+    FORWARD = enum.auto()
+    INFERENCE = enum.auto()
+    BACKWARD = enum.auto()
+    FLUSH = enum.auto()
 
-    FORWARD = "FSDP training forward"
-    INFERENCE = "FSDP inference"
-    BACKWARD = "FSDP backward"
-    FLUSH = "FSDP gradients held by no_sync"
+
+# Ranks in different phases get an error from the header. Forward and backward are told apart by `Request.BEGIN`.
+LABELS = {
+    Phase.FORWARD: "FSDP training",
+    Phase.BACKWARD: "FSDP training",
+    Phase.INFERENCE: "FSDP inference",
+    Phase.FLUSH: "FSDP gradients held by no_sync",
+}
 
 
 class Request(enum.IntEnum):
@@ -37,6 +45,7 @@ class Request(enum.IntEnum):
     REDUCE = 1
     DONE = 2
     FAILED = 3  # done, because of an exception
+    BEGIN = 4  # about to run a training forward
 
 
 class Served(NamedTuple):
@@ -46,6 +55,7 @@ class Served(NamedTuple):
     gradients: list[tuple[Weight, Tensor]]
     failed: list[int]
     all_done: bool
+    all_begin: bool
 
 
 class Rounds:
@@ -66,6 +76,12 @@ class Rounds:
         """Posts this rank's next request. The round takes over `gradients`, and frees them once they are reduced."""
         return self._groups.everyone.submit(partial(self._round, phase, request, bucket, gradients or {}), self.device)
 
+    def begin(self) -> None:
+        """Waits until all ranks are here. They may still be leaving a backward that failed here before FSDP saw it."""
+        self.wait_until_idle()
+        while not self._round(Phase.FORWARD, Request.BEGIN, None, {}).all_begin:
+            pass
+
     def abandon(self, phase: Phase) -> None:
         """Leaves a failed pass. The other ranks are served until they are through, while the exception travels on."""
 
@@ -83,11 +99,15 @@ class Rounds:
     def _round(self, phase: Phase, request: Request, mine: Bucket | None, gradients: dict[Weight, Tensor]) -> Served:
         used = sum(1 << at for at, weight in enumerate(mine.weights) if weight in gradients) if mine else 0
         posted = self._exchange(phase, request, mine.index if mine else 0, used)
+        kinds = {kind for kind, _, _ in posted}
+        if min(kinds) == Request.DONE and Request.BEGIN in kinds:
+            raise _out_of_step([rank for rank, (kind, _, _) in enumerate(posted) if kind == Request.BEGIN])
         served = Served(
             weights=[],
             gradients=[],
             failed=[rank for rank, (kind, _, _) in enumerate(posted) if kind == Request.FAILED],
-            all_done=all(kind >= Request.DONE for kind, _, _ in posted),
+            all_done=min(kinds) >= Request.DONE,
+            all_begin=kinds == {Request.BEGIN},
         )
         wanted: dict[tuple[int, int], int] = {}
         for kind, index, flags in posted:
@@ -106,8 +126,18 @@ class Rounds:
 
     def _exchange(self, phase: Phase, request: Request, index: int, flags: int) -> list[tuple[int, int, int]]:
         message = bytearray((request,)) + index.to_bytes(_INDEX_BYTES) + flags.to_bytes(self._flag_bytes)
-        table = self._groups.everyone.all_gather(torch.frombuffer(message, dtype=torch.uint8), label=phase.value)
+        table = self._groups.everyone.all_gather(torch.frombuffer(message, dtype=torch.uint8), label=LABELS[phase])
         return [
             (row[0], int.from_bytes(row[1 : 1 + _INDEX_BYTES]), int.from_bytes(row[1 + _INDEX_BYTES :]))
             for row in table.view(-1, len(message)).tolist()
         ]
+
+
+def _out_of_step(ahead: list[int]) -> RankMismatchError:
+    return RankMismatchError(
+        f"FSDP ranks {ahead} began a training forward while the others were in backward.\n"
+        "Every rank must make equally many forward and backward calls. A rank with nothing to learn from can "
+        "multiply its loss by zero, and evaluation belongs under torch.no_grad().",
+        expected="backward",
+        actual="forward",
+    )

@@ -72,7 +72,7 @@ class Schedule:
     @contextlib.contextmanager
     def forward(self, training: bool) -> Iterator[None]:
         phase = Phase.FORWARD if training and torch.is_grad_enabled() else Phase.INFERENCE
-        self.rounds.wait_until_idle()
+        self.rounds.begin() if phase is Phase.FORWARD else self.rounds.wait_until_idle()
         self.residency.clear()
         self.storage.begin_reading(phase)
         # Hooks do not nest, and those that are there already, of checkpointing or offloading, free weights too.
@@ -81,6 +81,7 @@ class Schedule:
         unpack = partial(self.residency.unpack, gather=self._gather_again)
         with self.run(phase), saved_tensors_hooks(self.residency.pack, unpack) if frees else contextlib.nullcontext():
             yield
+            self.residency.check_unwritten()
 
     def whole(self, weight: Weight) -> Tensor:
         """The gathered weight, connected to autograd if a gradient is wanted."""
@@ -129,8 +130,8 @@ class Schedule:
         assert phase is not None
         try:
             failed = self.gradients.finish(phase) if self._is_collective() else []
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(serve=not isinstance(error, CommunicationError))
             raise
         self.phase = None
         if phase in (Phase.FORWARD, Phase.INFERENCE):
@@ -149,10 +150,11 @@ class Schedule:
         finally:
             self._running_hooks = False
 
-    def _abandon(self) -> None:
+    def _abandon(self, serve: bool = True) -> None:
         phase, collective = self.phase, self._is_collective()
         self.phase = None
         self.residency.clear()
-        if phase is not None and collective:
+        self.gradients.discard()
+        if phase is not None and collective and serve:
             with contextlib.suppress(CommunicationError):  # the group is closed, and the caller has that error
                 self.gradients.abandon(phase)

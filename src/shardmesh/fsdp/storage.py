@@ -5,8 +5,8 @@ Where the transport offers shared memory, each split weight lies there whole: a 
 is a view. Three rules keep readers and writers apart.
   - Every write that DTensor sees is made by all ranks between two barriers. So it starts after all have stopped
     reading, and no rank reads again until all have finished.
-  - A write through `to_local()` is not seen. It is safe after backward, which ranks leave together, and a training
-    forward starts with a barrier.
+  - A write through `to_local()` is not seen. It is safe after backward, which ranks leave together, and they begin
+    a training forward together.
   - Inference communicates only if it finds that such a write happened, so one rank may run it alone.
 """
 
@@ -98,8 +98,8 @@ class Storage:
         self._versions = versions
         if unseen_write:
             self._outdate()
-        if phase is Phase.FORWARD or unseen_write:
-            self._groups.shards.barrier(label=phase.value)
+            if phase is not Phase.FORWARD:
+                self._groups.shards.barrier(label="FSDP inference after a write through to_local()")
         if phase is Phase.FORWARD and self._conversions:
             for weight, converted in self._conversions.items():
                 if weight.converted is None:

@@ -1,0 +1,139 @@
+"""Tensor parallelism beside torch.distributed.tensor.parallel: a training step, and decoding with a KV cache.
+
+python -m benchmarks.tensor_parallel [--tasks train decode] [--ranks 2] [--tokens 128]
+"""
+
+import argparse
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import parallel as theirs
+
+import shardmesh as sm
+from benchmarks.harness import interleave, print_table
+
+CONTENDERS = {
+    "shardmesh": "shardmesh",
+    "pytorch": "PyTorch, column and row layers",
+    "pytorch-tuned": "PyTorch, also shared inputs and a split vocabulary",
+    "threads": "one process, a thread for each rank",
+}
+PROMPT = 16
+
+
+def build(device: torch.device) -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=4096,
+        hidden_size=512,
+        intermediate_size=1408,
+        num_hidden_layers=6,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+    )
+    return transformers.LlamaForCausalLM(config).to(device)
+
+
+def pytorch_plan(tuned: bool, training: bool) -> dict[str, theirs.ParallelStyle]:
+    """Tuned, a block's projections share one backward all-reduce, and the loss does not gather the logits."""
+    plan = {f"model.layers.*.self_attn.{x}_proj": theirs.ColwiseParallel() for x in "qkv"}
+    plan |= {f"model.layers.*.mlp.{x}_proj": theirs.ColwiseParallel() for x in ("gate", "up")}
+    plan |= {f"model.layers.*.{x}_proj": theirs.RowwiseParallel() for x in ("self_attn.o", "mlp.down")}
+    if tuned:
+        hidden = {"hidden_states": Replicate()}
+        plan["model.layers.*.self_attn"] = theirs.PrepareModuleInput(
+            input_kwarg_layouts=hidden, desired_input_kwarg_layouts=hidden
+        )
+        plan["model.layers.*.mlp"] = theirs.PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Replicate()
+        )
+        logits = Shard(-1) if training else Replicate()
+        plan["lm_head"] = theirs.ColwiseParallel(output_layouts=logits, use_local_output=not training)
+        if training:
+            plan["model.embed_tokens"] = theirs.RowwiseParallel(input_layouts=Replicate())
+    return plan
+
+
+def trainer(name: str, model: torch.nn.Module, tokens: int, results: list) -> Callable[[], None]:
+    ids = torch.randint(4096, (1, tokens)).to(model.device)
+    # PyTorch's fused AdamW cannot mix its DTensors with plain tensors in one group.
+    groups = [[p for p in model.parameters() if isinstance(p, DTensor) is kind] for kind in (True, False)]
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=1e-4, fused=True)
+
+    def step() -> None:
+        with theirs.loss_parallel() if name == "pytorch-tuned" else contextlib.nullcontext():
+            loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        results.append(loss.item())
+
+    return step
+
+
+def decoder(name: str, model: torch.nn.Module, tokens: int, results: list) -> Callable[[], None]:
+    ids = torch.randint(4096, (1, PROMPT)).to(model.device)
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
+    model.eval()
+    return lambda: results.extend(model.generate(ids, **options)[0].tolist())
+
+
+def with_threads(count: int, fn: Callable[[], None]) -> None:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count * before)
+    fn()
+    torch.set_num_threads(before)
+
+
+def measure(world: sm.Group, args: argparse.Namespace, folder: str) -> dict[str, dict[str, float]]:
+    device = sm.comm.device() if torch.cuda.device_count() >= world.size else torch.device("cpu")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=world.rank, world_size=world.size)
+    mesh, seconds = init_device_mesh(device.type, (world.size,)), {}
+    for task in args.tasks:
+        make, tokens = (trainer, args.tokens) if task == "train" else (decoder, args.new_tokens)
+        steps, results = {}, {name: [] for name in args.contenders}
+        for name in args.contenders:
+            model = build(device)
+            if name == "shardmesh":
+                sm.parallelize(model, world)
+            elif name != "threads":
+                theirs.parallelize_module(model, mesh, pytorch_plan(name.endswith("tuned"), task == "train"))
+            steps[name] = make(name, model, tokens, results[name])
+        if "threads" in steps:  # The other ranks sleep in the next barrier.
+            steps["threads"] = functools.partial(with_threads, world.size, steps["threads"]) if not world.rank else int
+        calls = 3 if task == "train" else 1
+        seconds[task] = interleave(steps, rounds=args.rounds, calls=calls, sync=world.barrier)
+        for name in args.contenders if world.rank == 0 else ():
+            torch.testing.assert_close(results[name], results[args.contenders[0]], rtol=2e-3, atol=0)
+    dist.destroy_process_group()
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=["train", "decode"], default=["train", "decode"])
+    parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=128, help="in a training step")
+    parser.add_argument("--new-tokens", type=int, default=32, help=f"to decode after a prompt of {PROMPT}")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = sm.spawn(measure, args.ranks, args, folder)[0]
+    for task, times in seconds.items():
+        unit, scale = ("ms a step", 1e3) if task == "train" else ("ms a token", 1e3 / args.new_tokens)
+        title = f"Training on {args.tokens} tokens" if task == "train" else f"Decoding {args.new_tokens} tokens"
+        rows = [(CONTENDERS[name], time * scale, time / times[args.contenders[0]]) for name, time in times.items()]
+        print_table(f"{title}, {args.ranks} ranks", ["", unit, "relative"], rows, "transformers")
+
+
+if __name__ == "__main__":
+    main()

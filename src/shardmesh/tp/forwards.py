@@ -1,0 +1,208 @@
+"""What takes the place of a split module's `forward`.
+
+Each can run the module's own code on DTensors, which is right for any subclass and any input. Ordinary linear layers
+work on the shards directly, so that projections of one input can share the all-reduce of its gradient.
+"""
+
+import copy
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from shardmesh._torch.linear import linear
+from shardmesh._torch.tensor import version
+from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
+from shardmesh.tensor import DTensor, shard_as, wrap
+from shardmesh.tensor.routes import Route, route, share
+from shardmesh.tp import modules, replicas
+
+_autograd = ModuleTracker()
+
+
+class _Thread(threading.local):
+    # The mesh of the model that is running, if its inputs have been checked.
+    checked: DeviceMesh | None = None
+    generating = False
+
+    def __init__(self) -> None:
+        # The last input of a column layer, while it lives: (reference, version and mesh, what `_shared` made of it).
+        self.last: list[tuple[Any, Any, Tensor]] = []
+
+
+thread = _Thread()
+
+
+class Forward:
+    """An instance attribute that stands in for a method of `module`, and follows it through `copy.deepcopy`."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, method: str = "forward") -> None:
+        self.module, self.mesh, self.name = module, mesh, name or type(module).__name__
+        self.own: Callable[..., Any] = getattr(module, method)
+        functools.update_wrapper(self, self.own, updated=())  # type: ignore[arg-type]  # generate reads the signature
+        setattr(module, method, self)
+
+    def check(self, x: Any, weight: Tensor) -> None:
+        """A layer that runs outside a parallelized model's forward answers for its own input."""
+        if thread.checked is not self.mesh and not isinstance(x, DTensor) and not _autograd.is_bw:
+            replicas.check_call(self.mesh.group(), self.name, {"input": x}, weight.device)
+
+    def is_local(self, x: Any) -> bool:
+        """Whether `x` is a DTensor whose shard can be used as it is. One that FSDP has yet to gather is not."""
+        return type(x) is DTensor and x.sharding.mesh is self.mesh and x._keeper is None
+
+    def whole(self, x: Any) -> Any:
+        if self.is_local(x):
+            return shard_as(x, x.sharding.replicated, self.name)
+        return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def by_sequence(mesh: DeviceMesh, shape: torch.Size) -> Layout | None:
+    """The layout that divides [batch, sequence, ...] or [tokens, width], if there is a token for every rank."""
+    dim = int(len(shape) > 2)
+    return Layout(mesh, [Shard(dim)], shape) if len(shape) > 1 and shape[dim] >= mesh.size else None
+
+
+class _Linear(Forward):
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str) -> None:
+        overridden = "forward" in vars(module)
+        super().__init__(module, mesh, name)
+        self.transposed = modules.is_transposed(module)
+        ordinary = not overridden and (self.transposed or type(module).forward is nn.Linear.forward)
+        # The layout of the weight for which the shards can be used directly.
+        self.layout: Layout | None = getattr(module.weight, "sharding", None) if ordinary else None
+        self.inputs, self.outputs = modules.features(module)
+        self.shape: torch.Size | None = None  # of the last input, for which `prepare` has run
+
+    def fits(self, x: Any, weight: Any) -> bool:
+        if not (self.is_local(weight) and weight.sharding is self.layout):
+            return False
+        if not (type(x) is Tensor or self.is_local(x)) or x.is_nested or x.layout is not torch.strided:
+            return False
+        if (shape := x.shape) != self.shape:
+            if shape[-1:] != (self.inputs,):
+                return False
+            self.prepare(shape, weight.placements[0].moved(len(shape) - 1))
+            self.shape = shape
+        return True
+
+    def prepare(self, shape: torch.Size, split: Shard) -> None:
+        raise NotImplementedError
+
+    def matrix(self, weight: Any) -> Tensor:
+        return weight._local.t() if self.transposed else weight._local
+
+
+class Column(_Linear):
+    """Each rank computes its part of the output features, and the result is a DTensor unless it is gathered."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, gather: bool = False) -> None:
+        super().__init__(module, mesh, name)
+        self.gather = gather
+
+    def prepare(self, shape: torch.Size, split: Shard) -> None:
+        self.result = Layout(self.mesh, [split], (*shape[:-1], self.outputs))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x, weight, bias = first(args, kwargs), self.module.weight, self.module.bias
+        self.check(x, weight)  # type: ignore[arg-type]
+        if len(args) + len(kwargs) == 1 and (bias is None or self.is_local(bias)) and self.fits(x, weight):
+            local = linear(self._shared(x), self.matrix(weight), None if bias is None else bias._local)  # type: ignore
+            y = wrap(local, self.result)
+        else:
+            y = self.own(*args, **kwargs)
+        return self.whole(y) if self.gather else y
+
+    def _shared(self, x: Any) -> Tensor:
+        """All of `x`, with its gradient summed over the ranks: once, however many layers in a row ask for it."""
+        plain = type(x) is Tensor
+        local = x if plain else x._local
+        if plain and not (local.requires_grad and torch.is_grad_enabled()):
+            return local
+        last, key = thread.last, (version(local), self.mesh, local.requires_grad, torch.is_grad_enabled())
+        for reference, known, shared in last:
+            if reference() is x and known == key and not local.is_inference():
+                return shared
+        way = Route([share(self.mesh.group())]) if plain else route(x.sharding, x.sharding.replicated, (0,))
+        shared = way(local, self.name)
+        last[:] = [(weakref.ref(x, lambda _: last.clear()), key, shared)]
+        return shared
+
+
+class Row(_Linear):
+    """Each rank multiplies its part of the input features. The sum is a plain tensor, or is scattered by sequence."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, scatter: bool = False) -> None:
+        super().__init__(module, mesh, name)
+        self.scatter = scatter
+
+    def prepare(self, shape: torch.Size, split: Shard) -> None:
+        partial = Layout(self.mesh, [Partial()], (*shape[:-1], self.outputs))
+        self.source = Layout(self.mesh, [split], shape)
+        self.result = by_sequence(self.mesh, partial.shape) if self.scatter else None
+        self.reduce = route(partial, self.result or partial.replicated)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x, weight, bias = first(args, kwargs), self.module.weight, self.module.bias
+        self.check(x, weight)  # type: ignore[arg-type]
+        if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
+            return self.whole(self.own(*args, **kwargs))
+        y = self.reduce(linear(shard_as(x, self.source, self.name), self.matrix(weight)), self.name)
+        if self.result is not None:
+            y = wrap(y, self.result)
+        return y if bias is None else y + bias.to(y.dtype)  # under autocast, the two dtypes differ
+
+
+class Embedding(Forward):
+    """Each rank looks up its part of the table, and the result is a plain tensor."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.check(first(args, kwargs), self.module.weight)  # type: ignore[arg-type]
+        return self.whole(self.own(*args, **kwargs))
+
+
+class Sequence(Forward):
+    """Runs the module on this rank's tokens. An input that is sharded already, such as by head, stays as it is."""
+
+    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        unsharded = type(x) is Tensor or (self.is_local(x) and not x.sharding.cutters)
+        if unsharded and (layout := by_sequence(self.mesh, x.shape)):
+            self.check(x, x)
+            x = wrap(shard_as(x, layout, self.name), layout)
+        return self.own(x, *args, **kwargs)
+
+
+class Experts(Forward):
+    """Each rank runs its own experts, by the module's own code, on the tokens that chose them."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tokens, chosen, scores = map(
+            self.whole, inspect.signature(self.own).bind(*args, **kwargs).args if kwargs else args
+        )
+        stacks: dict[str, Any] = dict(self.module.named_parameters())
+        self.check((tokens, chosen, scores), tokens)
+        stacks = {name: stack.to_local() for name, stack in stacks.items()}
+        counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]  # type: ignore[arg-type]
+        start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
+        rows, slots = ((chosen >= start) & (chosen < start + count)).nonzero(as_tuple=True)
+        shared = Route([share(self.mesh.group())])
+        mine, scores = shared(tokens, self.name)[rows], shared(scores, f"{self.name} scores")[rows, slots, None]
+        if len(rows):
+            part = copy.copy(self.module)
+            vars(part).update(stacks, num_experts=count)
+            results = type(part).forward(part, mine, chosen[rows, slots, None] - start, scores)
+        else:  # Nothing, but it ties this rank into the same backward as the others.
+            results = mine + sum(x[:0].sum() for x in (scores, *stacks.values())).to(mine.dtype)  # type: ignore
+        partial = Layout(self.mesh, [Partial()], tokens.shape)
+        summed = results.new_zeros(tokens.shape).index_add(0, rows, results)
+        return route(partial, partial.replicated)(summed, self.name)
+
+
+def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)

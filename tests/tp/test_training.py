@@ -1,0 +1,170 @@
+"""Replicas that stay equal, optimizers, LoRA, and FSDP on top."""
+
+import copy
+import dataclasses
+import random
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import shardmesh as sm
+from tests import models
+from tests.tp import zoo
+from tests.tp.parity import close, close_gradients, replicas_agree
+
+OPTIMIZERS = {
+    "foreach": lambda parameters: torch.optim.AdamW(parameters, 1e-2, eps=1e-3, foreach=True),
+    "fused": lambda parameters: torch.optim.AdamW(parameters, 1e-2, eps=1e-3, fused=True),
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
+}
+
+
+def train(model, optimizer, batches=((0, 1), (2, 3))):
+    """Steps of accumulated micro-batches. Returns the gradient norms; the last gradients stay."""
+    norms = []
+    for seeds in batches:
+        optimizer.zero_grad()
+        for seed in seeds:
+            (zoo.loss(model, seed) / len(seeds)).backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)))
+        optimizer.step()
+    return torch.tensor(norms)
+
+
+def close_weights(model, reference):
+    for (name, actual), expected in zip(model.named_parameters(), reference.parameters(), strict=True):
+        close(actual, expected, name)
+
+
+def with_lora(model, seed=0, **options):
+    torch.manual_seed(seed)
+    options = {"target_modules": "all-linear", "fan_in_fan_out": model.config.model_type == "gpt2", **options}
+    return peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False, **options))
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_clipping_and_optimizers_with_per_head_norms(ranks, kind):
+    model = zoo.build("qwen3")
+    reference = copy.deepcopy(model)
+    norms = train(reference, OPTIMIZERS[kind](reference.parameters()))
+
+    def run(world):
+        split = copy.deepcopy(model)
+        optimizer = OPTIMIZERS[kind](split.parameters())
+        close(train(sm.parallelize(split, world), optimizer), norms)
+        close_gradients(split, reference)
+        close_weights(split, reference)
+        replicas_agree(world, split)
+
+    ranks(run, 3)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("llama", {"use_dora": True, "target_modules": ["q_proj", "down_proj"], "modules_to_save": ["lm_head"]}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head"], "lora_dropout": 0.0}),
+    ],
+)
+def test_lora(ranks, name, options, order):
+    model, ids = zoo.build(name), models.tokens(0)
+    reference = with_lora(copy.deepcopy(model), **options)
+    if order == "before":
+        model = copy.deepcopy(reference)
+    norms = train(reference, OPTIMIZERS["fused"](reference.parameters()))
+    generated = reference.eval().generate(input_ids=ids, max_new_tokens=3)
+    logits = reference(ids).logits
+
+    def run(world):
+        split = sm.parallelize(copy.deepcopy(model), world)
+        if order == "after":
+            # DoRA measures the new factors while PEFT adds them, before the ranks can compare them.
+            split = with_lora(split, seed=0 if "use_dora" in options else world.rank, **options)
+        close(train(split, OPTIMIZERS["fused"](split.parameters())), norms)
+        close_gradients(split, reference)
+        replicas_agree(world, split)
+        assert torch.equal(split.eval().generate(input_ids=ids, max_new_tokens=3), generated)
+        close(split.merge_and_unload()(ids).logits, logits)
+
+    ranks(run, 2)
+
+
+def test_ranks_start_from_the_first_ranks_weights(ranks):
+    torch.manual_seed(0)
+    reference = models.gpt2()
+
+    def run(world):
+        torch.manual_seed(world.rank)
+        close_weights(sm.parallelize(models.gpt2(), world), reference)
+
+    ranks(run, 3)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_dropout_after_ranks_were_seeded_differently(ranks, attention):
+    model = zoo.build("gpt2", resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3, attn_implementation=attention)
+
+    def run(world):
+        split = sm.parallelize(copy.deepcopy(model), world)
+        torch.manual_seed(world.rank)
+        random.seed(world.rank)
+        norms = train(split, OPTIMIZERS["sgd"](split.parameters()))
+        replicas_agree(world, split)
+        return norms.tolist(), torch.rand(()).item(), random.random()
+
+    first, *others = ranks(run, 3)
+    assert others == [first, first]
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+class Opaque:
+    def __init__(self, x):
+        self.x = x
+
+
+class Unpacking(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(batch.x)
+
+
+def test_different_batches_are_an_error(ranks):
+    def run(world):
+        model, ids = sm.parallelize(models.llama(), world), models.tokens(0)
+        other = ids.flip(0) if world.rank == 2 else ids
+        own = sm.parallelize(Unpacking(nn.Linear(7, 5), nn.Linear(5, 7)), world)
+        for call, message in [
+            (lambda: model(other), r"rank 2  args\[0\]: int64\[2, 7\] with checksum"),
+            (lambda: model(ids[:, world.rank :]), r"int64\[2, 5\]"),
+            (lambda: model(ids, labels=other), "labels"),
+            (lambda: model(ids, labels=ids if world.rank else None), "labels: missing"),
+            (lambda: model.model(other), "embed_tokens"),
+            (lambda: model.generate(ids, max_new_tokens=1 + world.rank), "max_new_tokens"),
+            (lambda: own(Batch(other.float())), r"args\[0\].x"),
+            (lambda: own(Opaque(other.float())), "input"),
+        ]:
+            with pytest.raises(sm.RankMismatchError, match=f"(?s)different inputs.*{message}"):
+                call()
+        assert model(ids, labels=ids).loss.isfinite()
+
+    ranks(run, 3)
+
+
+@pytest.mark.cuda
+def test_different_batches_on_a_gpu_raise_by_the_next_forward_or_save(ranks):
+    def run(world):
+        model = sm.parallelize(models.llama().cuda(), world)
+        for later in (model.state_dict, lambda: model(models.tokens(0).cuda())):
+            model(models.tokens(world.rank).cuda())
+            with pytest.raises(sm.RankMismatchError, match="different inputs in an earlier"):
+                later()
+
+    ranks(run, 2)

@@ -23,8 +23,7 @@ Step = list[tuple[int, slice]]
 
 _DIRECT = 256 << 10
 """An all-reduce that would send a rank no more bytes than this takes one exchange of whole tensors, instead of two."""
-import os
-_STEP = int(os.environ.get("SM_STEP", 4)) << 20
+_STEP = 8 << 20
 """About how many bytes a reduction takes on at a time, which bounds its scratch memory and keeps it in the cache."""
 
 

@@ -72,7 +72,8 @@ class HierarchicalTransport(GlooTransport):
     def _reduce_at_home(self, call: Call, runs: Runs) -> dict[int, Tensors]:
         runs = [self._widened(row) for row in runs]
         shares = [
-            [self._scratch.take(x.numel() * (keeper == self._seat), x.dtype) for x in row] for keeper, row in zip(self._keepers, runs)
+            [self._scratch.take(x.numel() * (keeper == self._seat), x.dtype) for x in row]
+            for keeper, row in zip(self._keepers, runs)
         ]
         inputs, outputs = ([x for row in rows for x in row] for rows in (runs, shares))
         self._at_home("reduce_scatter", call, inputs, outputs, self._kept(runs))

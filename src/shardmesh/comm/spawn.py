@@ -1,6 +1,8 @@
 """Running a function on local ranks."""
 
 import copy
+import importlib
+import io
 import operator
 import os
 import pickle
@@ -14,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
+from types import ModuleType
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -124,9 +127,18 @@ def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: Co
     return [results[rank] for rank in ranks]
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """Also names modules of a class of their own, such as `torch.backends.cudnn`, which cloudpickle refuses."""
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType and obj.__name__ in sys.modules:
+            return importlib.import_module, (obj.__name__,)
+        return super().reducer_override(obj)
+
+
 def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...], backend: str | None, config: Any) -> bytes:
     try:
-        return cloudpickle.dumps((fn, args, backend, config, registry.added_backends()))
+        _Pickler(pickled := io.BytesIO()).dump((fn, args, backend, config, registry.added_backends()))
+        return pickled.getvalue()
     except Exception as error:
         error.add_note("spawn pickles its function and arguments. Make what cannot be pickled inside the function.")
         raise

@@ -17,7 +17,7 @@ class Bucket:
         self._groups = groups
         self._reduce_dtype = reduce_dtype
         first, last = (weight.plan.layer or "the model" for weight in (weights[0], weights[-1]))
-        self._label = f"FSDP unit {first}" if first == last else f"FSDP units {first} to {last}"
+        self.label = f"FSDP unit {first}" if first == last else f"FSDP units {first} to {last}"
 
     @property
     def is_remote(self) -> bool:
@@ -36,7 +36,7 @@ class Bucket:
         if remote:
             parts = [weight.for_compute(weight.local.detach()) for weight in remote]
             sizes = [weight.plan.rows for weight in remote]
-            fetched.update(zip(remote, self._groups.shards.all_gather(parts, sizes=sizes, label=self._label)))
+            fetched.update(zip(remote, self._groups.shards.all_gather(parts, sizes=sizes, label=self.label)))
         return [fetched[weight] if weight.whole is None else weight.read() for weight in self.weights]
 
     def reduce(self, used: list[Weight], gradients: Mapping[Weight, Tensor]) -> list[tuple[Weight, Tensor]]:
@@ -48,7 +48,7 @@ class Bucket:
                 return gradients[weight].to(dtype)
             return torch.zeros(weight.shape, dtype=dtype, device=weight.device)
 
-        groups, label = self._groups, self._label
+        groups, label = self._groups, self.label
         split = [weight for weight in used if weight.plan.rows is not None]
         copied = [weight for weight in used if weight.plan.rows is None]
         means: list[Tensor] = []

@@ -74,7 +74,9 @@ class Rounds:
         gradients: dict[Weight, Tensor] | None = None,
     ) -> Handle:
         """Posts this rank's next request. The round takes over `gradients`, and frees them once they are reduced."""
-        return self._groups.everyone.submit(partial(self._round, phase, request, bucket, gradients or {}), self.device)
+        label = f"{request.name.lower()} {bucket.label if bucket else LABELS[phase]}"
+        run = partial(self._round, phase, request, bucket, gradients or {})
+        return self._groups.everyone.submit(run, self.device, label)
 
     def begin(self) -> None:
         """Waits until all ranks are here. They may still be leaving a backward that failed here before FSDP saw it."""

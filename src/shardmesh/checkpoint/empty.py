@@ -1,0 +1,184 @@
+"""Building a model with no parameter memory, and giving it values after it has been sharded."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from shardmesh._torch.autograd import own_buffers, own_parameters
+from shardmesh.checkpoint.models import RECIPE, allocate, fill_all, listed, replace, tensors_of, unwrap
+from shardmesh.checkpoint.ranks import alone, holders, on_first, together
+from shardmesh.checkpoint.tape import Tape, View
+from shardmesh.checkpoint.tensorfile import Source
+from shardmesh.comm import Group, RankLocal
+from shardmesh.errors import CheckpointError
+from shardmesh.layout import Box
+from shardmesh.tensor import DTensor
+
+M = TypeVar("M", bound=nn.Module)
+
+_inside: RankLocal[bool] = RankLocal(bool)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to compute a tensor's initial value."""
+
+    tape: Tape
+    view: View
+
+    def __deepcopy__(self, memo: Any) -> "_Recipe":
+        return self
+
+    def value(self) -> Tensor:
+        return self.tape.values([self.view])[0]
+
+
+@contextlib.contextmanager
+def empty_init() -> Iterator[None]:
+    """Parameters that are made in here get no memory, but remember how they were initialised.
+
+    Shard the model, and then call `materialize` or `load`. Buffers and other tensors are real when the block ends.
+    """
+    if _inside.get():
+        yield
+        return
+    tape = Tape()
+
+    def remember(module: object, name: object, parameter: Tensor | None) -> None:
+        if parameter is not None and (view := tape.view(parameter)):
+            vars(parameter)[RECIPE] = _Recipe(tape, view)
+
+    _inside.set(True)
+    try:
+        # The hook sees a parameter before its layer can shard it; the search afterwards finds copies and the rest.
+        with register_module_parameter_registration_hook(remember), tape.recording():
+            yield
+    finally:
+        _inside.set(False)
+    alive = [x for x in gc.get_objects() if issubclass(type(x), Tensor)]
+    shards = [tape.view(vars(x)["_local"]) for x in alive if type(x) is DTensor and "_local" in vars(x)]
+    made = [(x, view) for x in alive if (view := tape.view(x))]
+    empty = {view.memory for view in shards if view}
+    for x, view in made:
+        if isinstance(x, nn.Parameter):
+            remember(None, None, x)
+            empty.add(view.memory)
+    empty.update(vars(x)[RECIPE].view.memory for x in alive if RECIPE in vars(x))
+    others = [(x, view) for x, view in made if view.memory not in empty and x.grad_fn is None]
+    for (x, _), value in zip(others, tape.values([view for _, view in others])):
+        replace(x, value)
+
+
+def materialize(model: M, device: torch.device | str | None = None) -> M:
+    """Gives memory and initial values to whatever the model has on the meta device, and returns the model.
+
+    Every rank of a sharded model calls it. The values do not depend on the mesh: after `empty_init` they are those
+    that ordinary construction draws from the first rank's random state. Other meta tensors get theirs from their
+    modules' `reset_parameters` or transformers' `_init_weights`, and any that stay unwritten are named in an error.
+    """
+    inner = unwrap(model)
+    tensors = tensors_of(inner)
+    group = holders(tensors.values(), None, alone)
+    pairs = initial_values(inner, {name: x for name, x in tensors.items() if x.is_meta}, group)
+    allocate(inner, device)
+    fill_all(pairs, group, "materialize: fill")
+    return model
+
+
+class _Initial:
+    """A recipe as a source. It is computed once for all the pieces of a shard."""
+
+    def __init__(self, recipe: _Recipe) -> None:
+        self.dtype, self.shape = recipe.view.dtype, recipe.view.shape
+        self._recipe = recipe
+        self._value: Tensor | None = None
+
+    def read(self, box: Box, out: Tensor) -> None:
+        self._value = self._recipe.value() if self._value is None else self._value
+        out.copy_(self._value[box])
+
+
+def initial_values(model: nn.Module, needy: dict[str, Tensor], group: Group) -> list[tuple[Tensor, Source]]:
+    """Where each of these meta tensors gets its value. The model does not change."""
+    recipes: dict[str, _Recipe] = {}
+
+    def find() -> list[int]:
+        recipes.update({name: vars(x)[RECIPE] for name, x in needy.items() if RECIPE in vars(x)})
+        recipes.update(_from_modules(model, {name: x for name, x in needy.items() if name not in recipes}))
+        unwritten = [name for name, x in needy.items() if x.numel() and not _is_written(recipes[name], x)]
+        if unwritten:
+            raise CheckpointError(
+                f"Nothing gives a value to {listed(unwritten)}. Build the model inside sm.empty_init() and initialise "
+                "them there, or give their modules a reset_parameters method."
+            )
+        return [len(tape.states) for tape in dict.fromkeys(recipe.tape for recipe in recipes.values())]
+
+    if len({tuple(sizes) for sizes in together(group, "materialize", find)}) > 1:
+        raise CheckpointError("The ranks built their models differently. Build the same model on every rank.")
+    _agree_on_draws(list(dict.fromkeys(r.tape for r in recipes.values() if r.tape.is_random(r.view))), group)
+    return [(x, _Initial(recipes[name])) for name, x in needy.items()]
+
+
+def _is_written(recipe: _Recipe, tensor: Tensor) -> bool:
+    return recipe.view.shape == tensor.shape and recipe.tape.is_written(recipe.view)
+
+
+def _agree_on_draws(tapes: list[Tape], group: Group) -> None:
+    """All ranks take the first rank's draws. Those that were seeded like it also end in its random state."""
+    if tapes:
+        before = torch.get_rng_state()
+
+        def draw() -> Any:
+            for tape in tapes:
+                tape.pin()
+            return before, torch.get_rng_state(), [tape.states for tape in tapes]
+
+        start, end, states = on_first(group, "materialize: draw", draw)
+        for tape, theirs in zip(tapes, states):
+            tape.states = theirs
+        if torch.equal(start, before):
+            torch.set_rng_state(end)
+
+
+def _from_modules(model: nn.Module, needy: dict[str, Tensor]) -> dict[str, _Recipe]:
+    """Records what the modules' own initialisers do to stand-ins for all of the model's tensors."""
+    if not needy:
+        return {}
+    tape, wanted = Tape(), set(map(id, needy.values()))
+    tables = [(module, table(module)) for module in model.modules() for table in (own_parameters, own_buffers)]
+    slots = [(table, key, x) for _, table in tables for key, x in table.items() if x is not None]
+    holding = {module for module, table in tables if wanted.intersection(map(id, table.values()))}
+    stand_ins: dict[int, Tensor] = {}
+
+    def initialise(module: nn.Module, owner: Any) -> bool:
+        owner = module if hasattr(module, "_init_weights") and hasattr(module, "config") else owner
+        below = [initialise(child, owner) for child in module.children()]
+        if not any(below) and module not in holding:
+            return False
+        if reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
+            reset()
+        if owner is not None:
+            owner._init_weights(module)
+        return True
+
+    try:
+        with tape.recording(), torch.no_grad():
+            for table, key, x in slots:
+                if id(x) not in stand_ins:
+                    blank = torch.empty(x.shape, dtype=x.dtype)
+                    stand_ins[id(x)] = nn.Parameter(blank, x.requires_grad) if isinstance(x, nn.Parameter) else blank
+                table[key] = stand_ins[id(x)]
+            initialise(model, None)
+            # An initialiser may have assigned a new tensor rather than written the old one.
+            final = {id(x): table[key] for table, key, x in slots if table[key] is not stand_ins[id(x)]}
+            values = {name: final.get(id(x), stand_ins[id(x)]).to("meta") for name, x in needy.items()}
+    finally:
+        for table, key, x in slots:
+            table[key] = x
+    return {name: _Recipe(tape, tape.adopt(x)) for name, x in values.items()}

@@ -1,0 +1,73 @@
+"""What makes changes to a folder durable, and keeps two writers apart."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardmesh.comm import Handle
+from shardmesh.errors import CheckpointError
+
+if sys.platform != "win32":
+    import fcntl
+
+PathLike = str | os.PathLike[str]
+
+
+def as_folder(path: PathLike) -> Path:
+    """Absolute, so that a change of directory cannot redirect a save in progress."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"The first argument is the path of a folder, but got {path!r:.60}.")
+    return Path(path).expanduser().absolute()
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+
+
+def sync(path: Path) -> None:
+    """Makes a file's contents, or the names in a folder, durable."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, patience: float) -> Iterator[None]:
+    """Makes the folder, and locks it where the file system can. The lock ends with its process, however that ends."""
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, but a folder is needed there. Choose another path.")
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in new:
+        sync(path.parent)
+    if sys.platform == "win32":
+        yield
+        return
+    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + patience
+    try:
+        while not _lock(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise CheckpointError(f"Another job is writing to {folder}. Give each job a folder of its own.")
+            Handle().try_wait(0.02)  # A sleep that lets other simulated ranks run.
+        yield
+    finally:
+        _lock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a DataLoader has forked meanwhile.
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, operation: int) -> bool:
+    try:
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True

@@ -1,0 +1,273 @@
+"""`save`: the ranks write new files beside the old ones, and one rename of the manifest switches between them."""
+
+import atexit
+import contextlib
+import json
+import logging
+import os
+import secrets
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardmesh.checkpoint import manifest
+from shardmesh.checkpoint.assignment import Holding, Task, assign, holding
+from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, sync, writing_to
+from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
+from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
+from shardmesh.checkpoint.randomness import random_state
+from shardmesh.checkpoint.ranks import holders, on_first, together
+from shardmesh.checkpoint.reader import encode_layout
+from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
+from shardmesh.checkpoint.values import encode
+from shardmesh.comm import Group, Handle, RankLocal
+from shardmesh.errors import CheckpointError
+from shardmesh.layout import Box
+from shardmesh.tensor import DTensor
+
+_logger = logging.getLogger("shardmesh")
+_latest: "RankLocal[_Background | None]" = RankLocal(lambda: None)
+_quiet_groups: RankLocal[weakref.WeakKeyDictionary[Group, Group]] = RankLocal(weakref.WeakKeyDictionary)
+
+
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    async_op: bool = False,
+    *,
+    group: Group | None = None,
+) -> Handle[None] | None:
+    """Saves a model, one or several optimizers, each rank's random state and `extra` into the folder `path`.
+
+    Every rank calls it: those of `group`, by default those of the model's mesh, or the world for a plain model.
+    When it returns the checkpoint is durable; until then, the one that was at `path` stays whole. With `async_op` it
+    copies the state, and returns a Handle while the copy is written.
+
+    `extra` holds JSON values, tensors and state dicts, and may differ between ranks.
+    """
+    folder, model = as_folder(path), unwrap(model)
+    group = holders(tensors_of(model).values(), group)
+    state = _State()
+
+    def collect() -> tuple[dict[str, str], dict[str, Holding]]:
+        finish_saving(raising=True)
+        return state.collect(model, as_list(optimizer), extra, group)
+
+    trees, holdings = zip(*together(group, "save", collect))
+    table, tasks = assign(holdings)
+    contents = {"ranks": group.size, "description": describe(model), "state": _merge(trees), "tensors": table}
+    job = _Save(folder, contents, state.pieces(tasks[group.rank]))
+    if not async_op:
+        return job.run(group)
+    together(group, "save: snapshot", job.snapshot)
+    quiet = _quiet_groups.get().get(group)
+    if quiet is None or quiet.closed:  # Its own order, so that training's collectives never wait for the disk.
+        quiet = _quiet_groups.get()[group] = group.duplicate("checkpoint")
+    handle = _Background(quiet.submit(lambda: job.run(quiet)))
+    _latest.set(handle)
+    return handle
+
+
+class _Background(Handle[None]):
+    """The handle of an asynchronous save. It knows whether anyone has seen its error."""
+
+    def __init__(self, running: Handle[None]) -> None:
+        super().__init__()
+        self.seen = False
+        running.add_done_callback(self._adopt)
+
+    def _adopt(self, running: Handle[None]) -> None:
+        try:
+            self._value = running.wait()
+        except BaseException as error:
+            self._error = error
+            _logger.error("An asynchronous save failed: %s", error)
+        self._finish()
+
+    def wait(self) -> None:
+        self._event.wait()
+        self.seen = True
+        super().wait()
+
+
+def finish_saving(*, raising: bool) -> None:
+    """Waits for this rank's asynchronous save. With `raising`, a failure that nobody has seen is raised now."""
+    if (handle := _latest.get()) is not None:
+        handle._event.wait()
+        if raising and not handle.seen:
+            try:
+                handle.wait()
+            except Exception as error:
+                raise CheckpointError(f"The asynchronous save before this one failed. {error}") from error
+
+
+atexit.register(finish_saving, raising=False)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _latest.set(None))
+
+
+class _State:
+    """One rank's state, as JSON trees and the tensors to which they refer."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._keys: dict[int, tuple[str, Tensor]] = {}
+
+    def collect(self, model: nn.Module, optimizers: list[Any], extra: Any, group: Group) -> Any:
+        def section(name: str, value: Any) -> Any:
+            self._keys = {}  # Ties count within a section, so each can be loaded without the others.
+            if name == "optimizer":
+                return [encode_optimizer(item, model, f"{name}/{i}", self._refer) for i, item in enumerate(value)]
+            if name == "model":
+                return {key: encode(item, f"{name}/{key}", self._refer) for key, item in value.items()}
+            return encode(value, name, self._refer)
+
+        values = zip(manifest.SECTIONS, (state_of(model), optimizers, random_state(), extra))
+        trees = {name: json.dumps(section(name, value)) for name, value in values}
+        teams: dict[int, tuple[int, ...]] = {}
+        return trees, {key: holding(key, x, group, teams) for key, x in self._tensors.items()}
+
+    def _refer(self, tensor: Tensor, key: str) -> dict[str, Any]:
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            raise CheckpointError(
+                f"Cannot save {key!r}, which has no values yet. Call sm.materialize or sm.load first."
+            )
+        if id(tensor) not in self._keys:
+            while key in self._tensors:
+                key += "'"
+            self._keys[id(tensor)] = key, tensor
+            partial = isinstance(tensor, DTensor) and tensor.sharding.gradient is not tensor.sharding
+            self._tensors[key] = (
+                tensor.detach().redistribute(tensor.sharding.gradient.placements) if partial else tensor
+            )
+        key = self._keys[id(tensor)][0]
+        if isinstance(tensor, DTensor) and not isinstance(tensor, nn.Parameter):
+            return {"$tensor": key, "layout": encode_layout(tensor.sharding)}
+        return {"$tensor": key}
+
+    def pieces(self, tasks: list[Task]) -> list[tuple[Task, Box, Tensor]]:
+        """Widest elements first, which keeps every tensor aligned in the file."""
+        pieces = []
+        for task in tasks:
+            local, boxes = shard_of(self._tensors[task.key])
+            box, part = boxes[task.box]
+            pieces.append((task, box, local if len(boxes) == 1 else local[part]))
+        return sorted(pieces, key=lambda piece: -piece[2].itemsize)
+
+
+def _merge(trees: tuple[dict[str, str], ...]) -> dict[str, list[dict[str, Any]]]:
+    """Each section's distinct values, with the ranks that have them."""
+    merged = {}
+    for name in manifest.SECTIONS:
+        variants: dict[str, list[int]] = {}
+        for rank, tree in enumerate(trees):
+            variants.setdefault(tree[name], []).append(rank)
+        merged[name] = [({"ranks": r} if r[0] else {}) | {"value": json.loads(text)} for text, r in variants.items()]
+    return merged
+
+
+class _Save:
+    """The steps that touch the disk. The first rank owns the folder meanwhile."""
+
+    def __init__(self, folder: Path, contents: dict[str, Any], pieces: list[tuple[Task, Box, Tensor]]) -> None:
+        self._folder, self._contents, self._pieces = folder, contents, pieces
+        self._committed = False
+
+    def snapshot(self) -> None:
+        self._pieces = [(task, box, x.new_empty(x.shape, device="cpu").copy_(x)) for task, box, x in self._pieces]
+
+    def run(self, group: Group) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._pieces.clear)
+            token = on_first(group, "save: begin", lambda: stack.enter_context(self._owning(group.config.timeout)))
+            try:
+                written = together(group, "save: write", lambda: self._write(token, group))
+                on_first(group, "save: commit", lambda: self._commit(token, written, stack))
+            except CheckpointError:  # All ranks are here. None goes on before the space is free again.
+                on_first(group, "save: undo", stack.close)
+                raise
+
+    @contextlib.contextmanager
+    def _owning(self, timeout: float) -> Iterator[str]:
+        folder, token = self._folder, secrets.token_hex(8)
+        with writing_to(folder), claimed(folder, timeout / 2):
+            self._tidy()
+            try:
+                (folder / manifest.pending_file(token)).touch(exist_ok=False)
+                yield token
+            finally:
+                # The rename took the pending file away. While that is still there, the new files are of no use.
+                failed = (folder / manifest.pending_file(token)).exists()
+                if failed or self._committed:
+                    self._remove([name for name, owner in self._own_files().items() if (owner == token) == failed])
+
+    def _own_files(self) -> dict[str, str]:
+        return {name: m["token"] for name in os.listdir(self._folder) if (m := manifest.OWN_FILE.fullmatch(name))}
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):  # The next save tries again.
+                (self._folder / name).unlink()
+
+    def _tidy(self) -> None:
+        """Frees the space of saves that were cut short. Refuses a folder whose manifest is someone else's."""
+        path, own = self._folder / manifest.NAME, self._own_files()
+        if not os.path.lexists(path):
+            return self._remove(list(own))
+        if not manifest.is_ours(path) and not any(name.endswith(".safetensors") for name in own):
+            raise CheckpointError(f"{path} is not a checkpoint's, and will not be overwritten. Choose another folder.")
+        if len(set(own.values())) > 1:
+            with contextlib.suppress(CheckpointError):  # Without a manifest to go by, all stay until the commit.
+                needed = {file.name for file in manifest.Manifest.open(self._folder, Files()).files}
+                sync(self._folder)
+                self._remove([name for name in own if name not in needed])
+
+    def _write(self, token: str, group: Group) -> tuple[dict[str, Any], list[Any]]:
+        if not (self._folder / manifest.pending_file(token)).exists():
+            raise CheckpointError(_unshared(self._folder, group.ranks[group.rank]))
+        path, entries = self._folder / manifest.data_file(token, group.rank), []
+        start = header((f"{task.key}@{task.box}", x.dtype, x.shape) for task, _, x in self._pieces)
+        with writing_to(self._folder), Writer(path) as file:
+            file.write(start)
+            for task, box, x in self._pieces:
+                piece = {"file": group.rank, "offset": file.size, "start": [side.start for side in box]}
+                entries.append((task.key, task.variant, piece | {"shape": box_shape(box), "checksums": file.append(x)}))
+        return {
+            "name": path.name,
+            "size": file.size,
+            "header_size": len(start),
+            "header_checksum": digest(start),
+        }, entries
+
+    def _commit(self, token: str, written: list[Any], stack: contextlib.ExitStack) -> None:
+        folder, contents = self._folder, self._contents
+        for rank, (file, entries) in enumerate(written):
+            if not (folder / file["name"]).exists():
+                raise CheckpointError(_unshared(folder, rank))
+            for key, variant, piece in entries:
+                contents["tensors"][key][variant]["pieces"].append(piece)
+        text = manifest.render({"files": [file for file, _ in written], **contents})
+        manifest.Manifest(folder, text, Files())  # What load would refuse must not replace what it accepts.
+        with writing_to(folder):
+            pending = folder / manifest.pending_file(token)
+            with pending.open("wb") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            sync(folder)
+            pending.replace(folder / manifest.NAME)
+            sync(folder)
+        self._committed = True
+        stack.close()
+
+
+def _unshared(folder: Path, rank: int) -> str:
+    return (
+        f"Rank {rank} and the first rank do not see the same folder at {folder}. "
+        "Give every rank the same path, on a file system that all hosts share."
+    )

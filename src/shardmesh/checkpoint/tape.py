@@ -1,0 +1,309 @@
+"""Runs constructors on the meta device while noting what they do, and later computes any one tensor on its own.
+
+A step's random numbers depend on all draws before it. So `pin` first goes through the random steps in order, on
+scratch memory, and notes the generator's state at each. From then on every step can be repeated alone, and gives
+what ordinary construction would have given.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardmesh._torch.dispatch import OperatorMode, leaves, map_only, operator_name, without_modes, written_arguments
+
+_UNINITIALISED = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
+_FACTORIES = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "eye"}
+_OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "copy_", "_no_grad_trunc_normal_", "orthogonal_"}
+_OWN_CONSTRUCTORS = ("shardmesh.tp.layers", "shardmesh.cli", "shardmesh.checkpoint.empty")
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_IS_META, _SET_DATA = Tensor.is_meta.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+@dataclass(eq=False)
+class _Memory:
+    """A storage on the meta device, and the steps that write to it."""
+
+    storage: torch.UntypedStorage
+    writers: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A meta tensor's place in its memory. Since steps name their operands so, taking a view is no step."""
+
+    memory: _Memory
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    def covers(self) -> bool:
+        return self.shape.numel() * self.dtype.itemsize == self.memory.storage.nbytes() and 0 not in self.strides
+
+    def on(self, real: dict[_Memory, torch.UntypedStorage]) -> Tensor:
+        if self.memory not in real:  # All ones is NaN in every floating format, which shows what stays unwritten.
+            size = self.memory.storage.nbytes()
+            real[self.memory] = torch.full((size,), 255, dtype=torch.uint8, device="cpu").untyped_storage()
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(
+            real[self.memory], self.offset, self.shape, self.strides
+        )
+
+
+@dataclass(eq=False)
+class _Step:
+    function: Any
+    arguments: Any
+    reads: list[View]
+    writes: list[View]
+    results: list[View | None]
+    generator: torch.Generator | None
+    # The generator's state before the step: known at once if the constructor has just set it, else once pinned.
+    state: Tensor | None = None
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._memories: dict[int, _Memory] = {}
+        self._steps: list[_Step] = []
+        self._unpinned: list[int] = []
+        # Every deferred draw nudges the generator. If it is not at `_mark` next time, the constructor has set it.
+        self._mark = self._true_state = torch.get_rng_state()
+        self._recording = False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._recording = True
+        try:
+            with _Functions(self), _Operators(self):
+                yield
+        finally:
+            self._undo_nudges()
+            self._recording = False
+
+    def view(self, x: Tensor) -> View | None:
+        """None unless `x` was made on this tape."""
+        ours = (
+            type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+            and x.device.type == "meta"
+            and x.layout is torch.strided
+        )
+        memory = self._memories.get(id(x.untyped_storage())) if ours else None
+        return memory and View(memory, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
+
+    def adopt(self, x: Tensor) -> View:
+        storage = x.untyped_storage()
+        self._memories.setdefault(id(storage), _Memory(storage))
+        return self.view(x)  # type: ignore[return-value]
+
+    def note(
+        self, function: Any, name: str, arguments: Any, written: list[Tensor], results: list[Any], random: bool
+    ) -> None:
+        """Adds a call that has written some meta tensors, or made new ones."""
+        made = [self.adopt(x) if isinstance(x, Tensor) and self.view(x) is None else None for x in results]
+        writes: list[Any] = [self.view(x) for x in written]
+        if name in _UNINITIALISED or not (writes or any(made)):
+            return
+        arguments = map_only(Tensor, lambda x: self.view(x) or x.detach().clone(), arguments)
+        operands = leaves(arguments)
+        reads = [x for x in operands if isinstance(x, View)]
+        if name in _OVERWRITES and writes[0].covers():
+            del reads[0]
+        own = next((x for x in operands if isinstance(x, torch.Generator)), None)
+        step = _Step(function, arguments, reads, writes, made, (own or torch.default_generator) if random else None)
+        for view in filter(None, (*writes, *made)):
+            view.memory.writers.append(len(self._steps))
+        self._steps.append(step)
+        if random:
+            set_anew = not self._undo_nudges()
+            self._unpinned.append(len(self._steps) - 1)
+            if own is not None:  # The constructor may go on using its generator, so that has to advance now.
+                return self.pin()
+            if set_anew:
+                step.state = self._true_state = torch.get_rng_state()
+            torch.rand((), device="cpu")
+            self._mark = torch.get_rng_state()
+
+    def _undo_nudges(self) -> bool:
+        """False if the generator has been set instead. The draws that are due then start from where it was."""
+        if nudged := torch.equal(torch.get_rng_state(), self._mark):
+            torch.set_rng_state(self._true_state)
+            self._mark = self._true_state
+        elif self._unpinned and self._steps[self._unpinned[0]].state is None:
+            self._steps[self._unpinned[0]].state = self._true_state
+        return nudged
+
+    def pin(self) -> None:
+        """Makes the draws that are due, which leaves the generator where ordinary construction would."""
+        if self._recording:
+            self._undo_nudges()
+        due, self._unpinned, present = self._unpinned, [], torch.get_rng_state()
+        # Draws that have a start of their own must not undo a later seed.
+        keep = due and self._steps[due[0]].state is not None and not torch.equal(present, self._true_state)
+        for index in due:
+            step, real = self._steps[index], self._compute(self._steps[index].reads, index)
+            assert step.generator is not None
+            step.state = step.generator.get_state() if step.state is None else step.state
+            self._run(step, real)
+        if keep:
+            torch.set_rng_state(present)
+        self._mark = self._true_state = torch.get_rng_state()
+
+    @property
+    def states(self) -> list[Tensor | None]:
+        """What `pin` found. Setting it makes this tape give the values of the one that it came from."""
+        return [step.state for step in self._steps]
+
+    @states.setter
+    def states(self, states: list[Tensor | None]) -> None:
+        for step, state in zip(self._steps, states, strict=True):
+            step.state = state
+        self._unpinned = []
+
+    def is_random(self, view: View) -> bool:
+        return any(self._steps[index].generator for index in self._needed([view], len(self._steps)))
+
+    def is_written(self, view: View) -> bool:
+        """Whether every element gets a value. Only where some step wrote a part does that take computing."""
+        steps = [self._steps[index] for index in self._needed([view], len(self._steps))]
+        filled: set[_Memory] = set()
+        for step in steps:
+            if all(read.memory in filled for read in step.reads):
+                filled.update(target.memory for target in (*step.writes, *step.results) if target)
+            else:
+                filled.difference_update(target.memory for target in step.writes)
+        if view.memory in filled or not steps:
+            return bool(steps)
+        return not view.on(self._compute([view], len(self._steps))).isnan().any()
+
+    def values(self, views: list[View]) -> list[Tensor]:
+        """Real tensors on the CPU, which alias each other as the views do."""
+        with without_modes(), torch.no_grad():
+            if self._unpinned and any(map(self.is_random, views)):
+                self.pin()
+            real = self._compute(views, len(self._steps))
+            return [view.on(real) for view in views]
+
+    def _needed(self, views: list[View], end: int) -> list[int]:
+        """The steps before `end` on which these views' values depend."""
+        needed, wanted = set(), [(view.memory, end) for view in views]
+        while wanted:
+            memory, before = wanted.pop()
+            for index in reversed(memory.writers):
+                if index < before:
+                    step = self._steps[index]
+                    if index not in needed:
+                        needed.add(index)
+                        wanted += [(view.memory, index) for view in step.reads]
+                    break  # A step that keeps any earlier value has that memory among its reads.
+        return sorted(needed)
+
+    def _compute(self, views: list[View], end: int) -> dict[_Memory, torch.UntypedStorage]:
+        real: dict[_Memory, torch.UntypedStorage] = {}
+        for index in self._needed(views, end):
+            step = self._steps[index]
+            state = step.generator and step.generator.get_state()
+            self._run(step, real)
+            if step.generator and state is not None:
+                step.generator.set_state(state)
+        return real
+
+    @staticmethod
+    def _run(step: _Step, real: dict[_Memory, torch.UntypedStorage]) -> None:
+        args, kwargs = map_only(View, lambda view: view.on(real), step.arguments)
+        if step.generator and step.state is not None:
+            step.generator.set_state(step.state)
+        with torch.no_grad():
+            results = step.function(
+                *args, **({**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs)
+            )
+            for view, result in zip(step.results, leaves(results)):
+                if view is not None:
+                    view.on(real).copy_(result)
+
+
+def _called_by_shardmesh() -> bool:
+    """Sharding inside `empty_init` needs real buffers for its messages."""
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and module.partition(".")[0] != "torch":
+            return module.startswith("shardmesh.") and not module.startswith(_OWN_CONSTRUCTORS)
+        frame = frame.f_back
+    return False
+
+
+class _Operators(OperatorMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tape, kwargs, name = self._tape, kwargs or {}, operator_name(operator)
+        tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if _called_by_shardmesh() or any(x.device.type == "meta" and not tape.view(x) for x in tensors):
+            return operator(*args, **kwargs)
+        random, written = torch.Tag.nondeterministic_seeded in operator.tags, written_arguments(operator, args, kwargs)
+        creates = (not tensors and (random or name in _FACTORIES)) or kwargs.get("device") == torch.device("meta")
+        deferred = (creates or any(map(tape.view, tensors))) and all(map(tape.view, written))
+        if deferred and kwargs.get("layout") in (None, torch.strided):
+            meta = map_only(Tensor, lambda x: x if tape.view(x) or not x.ndim else x.to("meta"), (args, kwargs))
+            if creates or "device" in kwargs:
+                meta[1]["device"], kwargs = torch.device("meta"), {**kwargs, "device": None}
+            try:
+                result = operator(*meta[0], **meta[1])
+            except (RuntimeError, NotImplementedError):  # It depends on values, as `item` and `nonzero` do.
+                if written:
+                    raise
+            else:
+                if all(
+                    x.layout is torch.strided and x.device.type == "meta"
+                    for x in leaves(result)
+                    if isinstance(x, Tensor)
+                ):
+                    tape.note(operator, name, (args, kwargs), written, leaves(result), random)
+                    return result
+        args, kwargs = map_only(
+            Tensor, lambda x: tape.values([view])[0] if (view := tape.view(x)) else x, (args, kwargs)
+        )
+        if not random:
+            return operator(*args, **kwargs)
+        tape.pin()
+        return operator(*args, **kwargs)
+
+
+class _Functions(TorchFunctionMode):
+    """Handles the few calls that reach no operator."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tape, kwargs = self._tape, kwargs or {}
+        view = tape.view(args[0]) if args and isinstance(args[0], Tensor) else None
+        if function in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
+            kwargs = {**kwargs, "device": "cpu"}
+        elif view and function in _READS:
+            args = (tape.values([view])[0], *args[1:])
+        elif function == _SET_DATA and bool(view) != bool(source := tape.view(args[1])):
+            args = (args[0], tape.values([source])[0] if source else args[1].to("meta"))
+        elif view and function == _IS_META:
+            self._note_skipped_initialiser(args[0])
+        return function(*args, **kwargs)
+
+    def _note_skipped_initialiser(self, tensor: Tensor) -> None:
+        """Some of `torch.nn.init`, such as trunc_normal_, return at once for a meta tensor. They become one step."""
+        frame: Any = sys._getframe(2)
+        while frame.f_code.co_name == "__torch_function__":
+            frame = frame.f_back
+        if frame.f_globals is vars(torch.nn.init) and frame.f_locals.get("tensor") is tensor:
+            code = frame.f_code
+            args = tuple(frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
+            with without_modes():
+                self._tape.note(frame.f_globals[code.co_name], code.co_name, (args, {}), [tensor], [], True)

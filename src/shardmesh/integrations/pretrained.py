@@ -1,0 +1,164 @@
+"""`from_pretrained`: transformers loads lazy tensors, the model is sharded empty, and each rank reads its part."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from shardmesh.checkpoint.empty import initial_values
+from shardmesh.checkpoint.folder import PathLike
+from shardmesh.checkpoint.models import allocate, fill_all, tensors_of
+from shardmesh.checkpoint.ranks import alone, everyone, together
+from shardmesh.checkpoint.tensorfile import Files, Source
+from shardmesh.comm import Group
+from shardmesh.errors import CheckpointError
+from shardmesh.fsdp import FSDP, FSDPConfig
+from shardmesh.integrations.lazy import Conversion, Held, realise, release, source_of
+from shardmesh.layout import DeviceMesh
+
+_REFUSED = {
+    "device_map": "Choose the device with FSDPConfig(device=...).",
+    "quantization_config": "Quantised weights cannot be sharded.",
+    "gguf_file": "Convert it to safetensors first.",
+    "device_mesh": "Pass an sm.DeviceMesh as the third argument.",
+    "distributed_config": "Pass an sm.DeviceMesh as the third argument.",
+    "tp_size": 'Give the mesh an axis "tp".',
+    "output_loading_info": "transformers logs the keys that are missing or unexpected.",
+}
+_patching = threading.RLock()
+
+
+def from_pretrained(
+    cls: Any,
+    name: PathLike,
+    mesh: DeviceMesh | Group | None = None,
+    config: FSDPConfig | None = None,
+    *,
+    prepare: Callable[[Any], nn.Module | None] | None = None,
+    tp_plan: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Opens a transformers model from the hub or a folder, sharded, with each rank reading only its part.
+
+    Every rank of the mesh calls it. As in transformers, the model is in evaluation mode.
+
+    Args:
+        cls: A model class or an Auto class.
+        mesh: Tensor parallelism runs over the axis "tp", and FSDP over the others. The default is FSDP over the
+            world, or a plain model outside a job.
+        config: FSDP's settings.
+        prepare: Changes or wraps the model before it is sharded, as with LoRA. Weights that it uses are read whole.
+        tp_plan: The plan for `parallelize`.
+        kwargs: For `cls.from_pretrained`, such as `dtype` and `revision`.
+    """
+    if not callable(getattr(cls, "from_pretrained", None)):
+        raise TypeError(f"The first argument is a transformers class, such as AutoModelForCausalLM, not {cls!r:.60}.")
+    for option, remedy in _REFUSED.items():
+        if kwargs.get(option):
+            raise ValueError(f"sm.from_pretrained does not take {option}. {remedy}")
+    if hasattr(config, "model_type"):  # What `config=` means to transformers.
+        kwargs["config"], config = config, None
+    if not isinstance(config, FSDPConfig | None):
+        raise TypeError(f"config must be an sm.FSDPConfig, not {type(config).__name__}.")
+    mesh, data_axes = _resolve(mesh, config)
+    group = mesh.group() if mesh else alone()
+    device = torch.device((config and config.device) or torch.get_default_device())
+    built: list[Any] = []
+    with Files() as files:
+        together(group, "from_pretrained", lambda: built.extend(_build(cls, name, files, prepare, kwargs)))
+        model, pairs = built
+        if mesh and "tp" in mesh.names and mesh["tp"].size > 1:
+            from shardmesh.tp import parallelize
+
+            parallelize(model, mesh["tp"], None if tp_plan == "auto" else tp_plan)
+        if mesh and data_axes:
+            model = FSDP(model, dataclasses.replace(config or FSDPConfig(), device=device), mesh[data_axes])
+        read = {id(x) for x, _ in pairs}
+        pairs += initial_values(
+            model, {k: x for k, x in tensors_of(model).items() if x.is_meta and id(x) not in read}, group
+        )
+        allocate(model, device)
+        fill_all(pairs, group, "from_pretrained: read")
+    return model
+
+
+def _resolve(mesh: DeviceMesh | Group | None, config: FSDPConfig | None) -> tuple[DeviceMesh | None, tuple[str, ...]]:
+    """The mesh, and its axes for FSDP."""
+    if not isinstance(mesh, DeviceMesh | Group | None):
+        raise TypeError(f"mesh must be an sm.DeviceMesh or sm.Group, not {type(mesh).__name__}.")
+    if mesh is None and config is None and everyone() is alone():
+        return None, ()
+    if not isinstance(mesh, DeviceMesh):
+        mesh = DeviceMesh({"dp": -1}, group=mesh or everyone())
+    axes = tuple(axis for axis in mesh.names if axis != "tp")
+    if len(axes) > 2:
+        axes = tuple(axis for axis in axes if mesh[axis].size > 1) or axes[-1:]
+    if not axes and config is not None and config != FSDPConfig(device=config.device):
+        raise ValueError(
+            f'{mesh} has no axis for FSDP, so its config would be ignored. Add one, as in {{"dp": 1, ...}}.'
+        )
+    return mesh, axes
+
+
+def _build(cls: Any, name: PathLike, files: Files, prepare: Any, kwargs: dict[str, Any]) -> tuple[nn.Module, list[Any]]:
+    """The model with its unread parameters on the meta device, and their sources."""
+    on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with _lazily(files), on_cpu:
+        model = cls.from_pretrained(name, **kwargs)
+        if prepare is not None:
+            prepared = prepare(model)
+            model = model if prepared is None else prepared
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module from {'prepare' if prepare else cls}, but got {type(model).__name__}.")
+    for module in model.modules():
+        for x in (*module.buffers(recurse=False), *vars(module).values()):
+            realise(x)
+    pairs = [(p, source) for p in model.parameters() if (source := source_of(p))]
+    for p, _ in pairs:
+        release(p, torch.empty(p.shape, dtype=p.dtype, device="meta"))
+    return model, pairs
+
+
+@contextlib.contextmanager
+def _lazily(files: Files) -> Iterator[None]:
+    """Hands transformers lazy tensors at the point where it has found the files and is about to read them."""
+    from transformers import PreTrainedModel
+
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(model.config, "quantization_config", None):
+            raise ValueError(f"{model.name_or_path} is quantised, and cannot be sharded. Use its unquantised version.")
+        if state_dict is not None or not checkpoint_files or threading.get_ident() != caller:
+            return inner(model, state_dict, checkpoint_files, *args, **kwargs)
+        conversion = Conversion()
+        lazy = {
+            key: conversion.tensor(source) for path in checkpoint_files for key, source in _sources(Path(path), files)
+        }
+        with conversion.opened():
+            return inner(model, lazy, checkpoint_files, *args, **kwargs)
+
+    with _patching:
+        original, inner = vars(PreTrainedModel)["_load_pretrained_model"], PreTrainedModel._load_pretrained_model
+        caller = threading.get_ident()
+        PreTrainedModel._load_pretrained_model = staticmethod(load)
+        try:
+            yield
+        finally:
+            PreTrainedModel._load_pretrained_model = original
+
+
+def _sources(path: Path, files: Files) -> list[tuple[str, Source]]:
+    if path.suffix != ".safetensors":  # PyTorch's own format, which transformers maps without running its pickle.
+        from transformers.modeling_utils import load_state_dict
+
+        return [(key, Held(x)) for key, x in load_state_dict(str(path)).items() if isinstance(x, Tensor)]
+    try:
+        with safe_open(path, "pt"):
+            return list(files.tensors(path))
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged: {error}. Download or copy it again.") from None

@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: kills train test lint
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+kills: .venv/.dev
+	$(BIN)/python -m tests.checkpoint.kills $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

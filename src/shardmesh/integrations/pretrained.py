@@ -21,6 +21,7 @@ from shardmesh.errors import CheckpointError
 from shardmesh.fsdp import FSDP, FSDPConfig
 from shardmesh.integrations.lazy import Conversion, Held, realise, release, source_of
 from shardmesh.layout import DeviceMesh
+from shardmesh.tp import parallelize
 
 _REFUSED = {
     "device_map": "Choose the device with FSDPConfig(device=...).",
@@ -74,8 +75,6 @@ def from_pretrained(
         together(group, "from_pretrained", lambda: built.extend(_build(cls, name, files, prepare, kwargs)))
         model, pairs = built
         if mesh and "tp" in mesh.names and mesh["tp"].size > 1:
-            from shardmesh.tp import parallelize
-
             parallelize(model, mesh["tp"], None if tp_plan == "auto" else tp_plan)
         if mesh and data_axes:
             model = FSDP(model, dataclasses.replace(config or FSDPConfig(), device=device), mesh[data_axes])

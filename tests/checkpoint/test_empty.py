@@ -1,0 +1,178 @@
+"""`empty_init` and `materialize`. The reference is ordinary construction from the same seed."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import shardmesh as sm
+from tests import models
+from tests.checkpoint.common import Net, adamw, assert_equal, gathered, shard, train, whole
+
+
+class Custom(nn.Module):
+    """Initialises by hand, in the ways that people do, and has no reset_parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.randn(3, 4) * 0.02 + torch.arange(4))
+        self.layers = nn.ModuleList(nn.Linear(4, 6) for _ in range(4))
+        nn.init.trunc_normal_(self.layers[0].weight, std=0.5, a=-0.3, b=0.3)
+        nn.init.orthogonal_(self.layers[1].weight, gain=2)
+        self.layers[1].bias.data[2:4].fill_(1)
+        self.layers[2].weight.data = self.layers[1].weight.data.flip(0) / math.sqrt(2)
+        self.layers[2].bias.data = torch.linspace(0, 1, 6)
+        self.layers[3].weight.data.normal_(generator=torch.Generator().manual_seed(3))
+        self.twin = copy.deepcopy(self.layers[0])
+        self.pieces = nn.Parameter(torch.Tensor(2, 3))
+        self.pieces.data[0], self.pieces.data[1] = 1, torch.tensor([4.0, 5, 6], device=self.token.device)
+        self.rates = [rate.item() for rate in torch.linspace(0, 0.1, 3)] + torch.ones(2).tolist()
+        table = torch.zeros(5, 4)
+        table[:, ::2] = torch.arange(5.0)[:, None].sin()
+        self.register_buffer("table", table, persistent=False)
+        self.mask = torch.ones(3, 3).tril().bool()
+
+
+class Reseeding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(2, 3)
+        self.order = torch.randperm(5).tolist()
+        self.second = nn.Linear(2, 3)
+        for name in ("third", "fourth"):
+            torch.manual_seed(4)
+            self.add_module(name, nn.Linear(2, 3))
+
+
+def standard():
+    return nn.ModuleList(
+        [
+            nn.Conv2d(2, 3, 2),
+            nn.BatchNorm2d(3),
+            nn.LSTM(3, 2),
+            nn.Embedding(5, 2, padding_idx=1),
+            nn.MultiheadAttention(4, 2),
+        ]
+    ).to(torch.bfloat16)
+
+
+def everything(model):
+    return gathered({**dict(model.named_buffers()), **model.state_dict(), "next": torch.rand(2)})
+
+
+@pytest.mark.parametrize("build", [Net, Custom, Reseeding, standard, models.llama, models.gpt2])
+def test_materialize_equals_ordinary_construction(ranks, build):
+    def run(world):
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = build()
+        assert all(p.is_meta for p in model.parameters()) and not any(b.is_meta for b in model.buffers())
+        for name in ("rates", "mask", "order"):
+            assert_equal(getattr(model, name, None), getattr(reference, name, None))
+        return everything(sm.materialize(shard(model) if world else model))
+
+    torch.manual_seed(0)
+    reference = build()
+    expected = everything(reference)
+    assert_equal([run(None), *ranks(run, 3)], [expected] * 4)
+
+
+@pytest.mark.parametrize("axes", [{"dp": 2, "tp": 2}, {"tp": 4}], ids=str)
+def test_values_are_the_first_ranks_on_any_mesh(ranks, axes):
+    def run(world):
+        with sm.empty_init():
+            model = models.llama()
+        model = shard(model, axes, plan=None)
+        torch.manual_seed(world.rank)
+        return gathered(sm.materialize(model)(models.tokens(0)).logits)
+
+    torch.manual_seed(0)
+    torch.testing.assert_close(ranks(run, 4), [models.llama()(models.tokens(0)).logits.detach()] * 4)
+
+
+def test_parallel_layers_and_sharding_inside_the_block(ranks):
+    def run(world):
+        torch.manual_seed(0)
+        with sm.TensorParallel(world), sm.empty_init():
+            model = nn.Sequential(sm.ColumnParallelLinear(3, 5), sm.RowParallelLinear(5, 3))
+        assert all(p.is_meta for p in model.parameters())
+        first = everything(sm.materialize(model))
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)))
+        return [first, everything(sm.materialize(model))]
+
+    torch.manual_seed(0)
+    assert_equal(ranks(run, 2), [[everything(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)))] * 2] * 2)
+
+
+def test_an_optimizer_may_be_built_before_there_is_memory(ranks):
+    def run(world, empty):
+        torch.manual_seed(0)
+        with sm.empty_init() if empty else torch.no_grad():
+            model = Net()
+        optimizer = adamw(model)
+        model = sm.materialize(shard(model))
+        train(model, optimizer, 2)
+        return everything(model)
+
+    assert_equal(ranks(run, 2, True), ranks(run, 2, False))
+
+
+def test_a_model_larger_than_any_memory_can_be_built():
+    with sm.empty_init():
+        model = nn.Sequential(nn.Linear(10**6, 10**6), nn.Embedding(10**6, 10**6))
+        model.table = nn.Parameter(torch.randn(10**6, 10**6) / 2)
+    assert sum(p.numel() for p in model.parameters()) > 3 * 10**12
+    assert not nn.Linear(1, 1).weight.is_meta
+
+
+@pytest.mark.parametrize("block", [sm.empty_init, lambda: torch.device("meta")], ids=["empty_init", "meta"])
+def test_rotary_buffers_survive_a_load(ranks, tmp_path, block):
+    def run(world):
+        with block():
+            model = models.llama()
+        model = shard(model)
+        sm.load(tmp_path, model)
+        return whole(model(models.tokens(0)).logits).detach()
+
+    reference = models.llama()
+    sm.save(tmp_path, reference)
+    torch.testing.assert_close(ranks(run, 2), [reference(models.tokens(0)).logits.detach()] * 2)
+
+
+def test_a_model_from_the_meta_device_uses_its_modules_initialisers(ranks):
+    def run(world):
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), models.llama())
+        torch.manual_seed(0)
+        return everything(sm.materialize(shard(model)))
+
+    state = ranks(run, 1)[0]
+    assert_equal(ranks(run, 3), [state] * 3)
+    torch.manual_seed(0)
+    assert_equal(state["0.weight"], nn.Linear(3, 5).weight.detach())
+    assert_equal(state["2.model.rotary_emb.inv_freq"], models.llama().model.rotary_emb.inv_freq)
+    assert state["2.lm_head.weight"].std() == pytest.approx(0.2, rel=0.1) and state["1.running_var"].eq(1).all()
+
+
+def test_what_stays_unwritten_is_named(ranks, tmp_path):
+    def run(world):
+        with sm.empty_init():
+            model = nn.Linear(2, 2)
+            model.blank, model.half_done = nn.Parameter(torch.empty(3)), nn.Parameter(torch.empty(3))
+            model.half_done.data[:2] = 0
+        with pytest.raises(sm.CheckpointError, match="value to 'blank', 'half_done'"):
+            sm.materialize(shard(model))
+        with pytest.raises(sm.CheckpointError, match="no values yet"):
+            sm.save(tmp_path, model)
+        with torch.device("meta"):
+            model = Net()
+        with pytest.raises(sm.CheckpointError, match=r"value to 'speeds'\."):
+            sm.load(tmp_path, shard(model))
+        assert model.scale.is_meta
+
+    sm.save(tmp_path, Net())
+    ranks(run, 2)

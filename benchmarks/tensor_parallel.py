@@ -11,34 +11,22 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as theirs
 
 import shardmesh as sm
 from benchmarks.harness import interleave, print_table
+from benchmarks.training import small_llama
 
 CONTENDERS = {
     "shardmesh": "shardmesh",
+    "shardmesh-mkl": "shardmesh, with oneDNN switched off",
     "pytorch": "PyTorch, column and row layers",
     "pytorch-tuned": "PyTorch, also shared inputs and a split vocabulary",
     "threads": "one process, a thread for each rank",
 }
 PROMPT = 16
-
-
-def build(device: torch.device) -> torch.nn.Module:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=4096,
-        hidden_size=512,
-        intermediate_size=1408,
-        num_hidden_layers=6,
-        num_attention_heads=8,
-        num_key_value_heads=4,
-    )
-    return transformers.LlamaForCausalLM(config).to(device)
 
 
 def pytorch_plan(tuned: bool, training: bool) -> dict[str, theirs.ParallelStyle]:
@@ -85,6 +73,12 @@ def decoder(name: str, model: torch.nn.Module, tokens: int, results: list) -> Ca
     return lambda: results.extend(model.generate(ids, **options)[0].tolist())
 
 
+def without_onednn(fn: Callable[[], None]) -> None:
+    torch.backends.mkldnn.enabled = False
+    fn()
+    torch.backends.mkldnn.enabled = True
+
+
 def with_threads(count: int, fn: Callable[[], None]) -> None:
     before = torch.get_num_threads()
     torch.set_num_threads(count * before)
@@ -101,12 +95,14 @@ def measure(world: sm.Group, args: argparse.Namespace, folder: str) -> dict[str,
         make, tokens = (trainer, args.tokens) if task == "train" else (decoder, args.new_tokens)
         steps, results = {}, {name: [] for name in args.contenders}
         for name in args.contenders:
-            model = build(device)
-            if name == "shardmesh":
+            model = small_llama().to(device)
+            if name.startswith("shardmesh"):
                 sm.parallelize(model, world)
             elif name != "threads":
                 theirs.parallelize_module(model, mesh, pytorch_plan(name.endswith("tuned"), task == "train"))
             steps[name] = make(name, model, tokens, results[name])
+        if "shardmesh-mkl" in steps:
+            steps["shardmesh-mkl"] = functools.partial(without_onednn, steps["shardmesh-mkl"])
         if "threads" in steps:  # The other ranks sleep in the next barrier.
             steps["threads"] = functools.partial(with_threads, world.size, steps["threads"]) if not world.rank else int
         calls = 3 if task == "train" else 1

@@ -179,7 +179,7 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_costs_one_all_reduce_each_way(ranks, name, size):
     _, forward, backward = check_parity(ranks, size, randomised(BLOCKS[name]()), squares)
-    assert [call.name for call in forward if call.bytes > 24 * size] == ["all_reduce"]
+    assert counts(forward) == {"all_gather": 1, "all_reduce": 1}  # the first is of the inputs' checksums
     assert counts(backward) == {"all_reduce": 1}
 
 

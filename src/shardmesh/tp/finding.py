@@ -76,7 +76,8 @@ def find_blocks(model: nn.Module, ranks: int) -> list[Block]:
             elif name not in taken:
                 free.append(_Projection(name, child, module))
         while block := _attention(free, module, ranks) or _mlp(free, module, ranks):
-            blocks.append(_gathered(block) if calls_custom_function(module) else block)
+            owners = {module, *(p.owner for p in free if p.name in block)}
+            blocks.append(_gathered(block) if any(map(calls_custom_function, owners)) else block)
             free = [p for p in free if p.name not in block]
         return [p for p in free if p.owner is module]
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: kills train test lint
+.PHONY: opdb kills train test lint
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
@@ -11,6 +11,9 @@ test: lint
 
 kills: .venv/.dev
 	$(BIN)/python -m tests.checkpoint.kills $(ARGS)
+
+opdb: .venv/.dev
+	$(BIN)/python -m tests.tensor.opdb $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

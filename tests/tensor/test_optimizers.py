@@ -213,6 +213,22 @@ def test_a_plain_operand_must_be_equal_across_data_parallel_ranks(ranks):
     ranks(run, 3)
 
 
+def test_hooks_and_their_handles_outlive_sharding(ranks):
+    def run(world):
+        p, layout = nn.Parameter(values(5)), sm.Layout(sm.DeviceMesh(), [S(0)], [5])
+        handle = p.register_hook(lambda grad: 2 * grad)
+        become(p, shard_as(p.detach(), layout, "test").clone(), layout)
+        p.register_hook(lambda grad: 3 * grad)
+        p.sum().backward()
+        unbecome(p, p.full_tensor())
+        p.sum().backward()
+        handle.remove()
+        p.sum().backward()
+        return p.grad.tolist()
+
+    assert ranks(run, 2) == [[6 + 6 + 3] * 5] * 2
+
+
 def test_a_parameter_keeps_its_identity_and_gradient_there_and_back(ranks):
     def run(world):
         (p, *_), (original, *_) = parameters()

@@ -10,16 +10,20 @@ from torch import Tensor
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
 
 _make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 _STRIDED = torch.strided
+_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+# Some derivatives are zeros with no memory, which cannot be sent.
+is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
 without_interception = torch._C.DisableTorchFunctionSubclass
 
-# What reaches `__torch_dispatch__` when C++ asks a wrapper for its memory layout, or for its value as a number.
-ASKS_LAYOUT = torch.ops.prim.layout.default
+# What reaches `__torch_dispatch__` when C++ copies a wrapper's handle, or asks for its value as a number.
+DETACHES = torch.ops.aten.detach.default
 ASKS_NUMBER = torch.ops.aten._local_scalar_dense.default
 
 FOREACH: dict[str, Any] = {
@@ -28,19 +32,45 @@ FOREACH: dict[str, Any] = {
 FUSED_OPTIMIZERS = [getattr(torch, f"_fused_{name}_") for name in ("adam", "adamw", "adagrad", "sgd")]
 UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
 SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
+BATCH_NORMS = [torch._native_batch_norm_legit, torch.ops.aten._batch_norm_with_update, torch._batch_norm_impl_index]
 HAS_COMPATIBLE_TYPE = torch._has_compatible_shallow_copy_type
 VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
 def make_wrapper(cls: type[T], shape: torch.Size, like: Tensor) -> T:
-    """A tensor with no memory, and the dtype, device and `requires_grad` of `like`.
-
-    The last argument is `dispatch_layout`. Autograd asks for the layout of every tensor that it puts in a graph,
-    so the wrapper hears of that at no cost to other calls. Keywords would make this a quarter slower.
-    """
+    """A tensor with no memory, and the dtype, device and `requires_grad` of `like`. Keywords would be slower."""
     return _make_wrapper_subclass(
-        cls, shape, None, None, None, like.dtype, _STRIDED, like.device, False, like.requires_grad, None, False, True
+        cls, shape, None, None, None, like.dtype, _STRIDED, like.device, False, like.requires_grad
     )
+
+
+def hide_from_compiler(fn: F) -> F:
+    """Makes torch.compile break its graph at `fn`, and run it and all that it calls as they are.
+
+    This marks the function and does not wrap it, so it costs nothing and does not import the compiler.
+    """
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    fn._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return fn
+
+
+def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """A Function's `apply`, without the layers of Python around it."""
+    return _APPLY.__get__(None, function)
+
+
+def intercept_custom_functions(bridge: Callable[..., Any]) -> None:
+    """Makes every `Function.apply` end in `bridge(apply, args, kwargs)`. PyTorch has no hook for that."""
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return bridge(_APPLY.__get__(None, cls), args, kwargs)
+
+    frames = torch._C._dynamo.eval_frame
+    for fn in (apply, bridge):  # The compiler skips these two, but not the Function that they call.
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(fn.__code__, strategy)
+    torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
 
 
 def on_wrapper(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -54,14 +84,16 @@ def swap(first: Tensor, second: Tensor) -> None:
 
     Unlike `torch.utils.swap_tensors`, this allows weak references to them, and graphs that were built on them.
     """
+    with without_interception():
+        # These belong to the Python object, and would stop new hooks from reaching its new contents.
+        first._backward_hooks = first._post_accumulate_grad_hooks = None  # type: ignore[assignment]
     torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
     first.__class__, second.__class__ = second.__class__, first.__class__
 
 
-def gradient_hooks(leaf: Tensor) -> tuple[list[Any], list[Any]]:
-    """The functions given to `register_hook`, and to `register_post_accumulate_grad_hook`."""
-    before, after = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+def gradient_hooks(leaf: Tensor) -> list[dict[int, Any]]:
+    """The tables of `register_hook` and `register_post_accumulate_grad_hook`, from which handles remove entries."""
+    return [leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}]
 
 
 def mark_parameter(tensor: Tensor) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh._torch.autograd import own_parameters, uncompiled
-from shardmesh.fsdp import randomness
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.gathered import written_in_forward
 from shardmesh.fsdp.guard import Guard
@@ -17,6 +16,7 @@ from shardmesh.fsdp.nested import map_tensors
 from shardmesh.fsdp.recompute import recomputed
 from shardmesh.fsdp.schedule import Schedule
 from shardmesh.fsdp.units import Unit
+from shardmesh.tensor.generators import forked
 
 
 class Passes:
@@ -36,7 +36,7 @@ class Passes:
                 stack.enter_context(self.schedule.forward(training))
             # Recomputing the whole model must fork as the first run did, and recomputing a part of it must not.
             if whole_model and training and not self._depth and self._coordinate is not None:
-                stack.enter_context(randomness.forked(self._coordinate, self.schedule.rounds.device))
+                stack.enter_context(forked(self._coordinate, self.schedule.rounds.device))
             self._depth += 1
             stack.callback(self._leave)
             return stack.pop_all()

@@ -1,9 +1,11 @@
 """DTensor: a tensor on a mesh. `rules/` says how each family of functions is sharded."""
 
+from shardmesh._torch.tensor import intercept_custom_functions
 from shardmesh.tensor import dispatch, rules
 from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
 from shardmesh.tensor.dtensor import DTensor, shard_as, wrap
+from shardmesh.tensor.functions import bridged
 from shardmesh.tensor.keeper import Keeper
 
 __all__ = [
@@ -20,3 +22,4 @@ __all__ = [
 ]
 
 dispatch.install()
+intercept_custom_functions(bridged)

@@ -17,6 +17,7 @@ from shardmesh.tensor.routes import Split, route
 Placements = Sequence[Placement]
 
 
+@private.hide_from_compiler
 def distribute(full: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
     """A DTensor with the values of the first rank's `full`. It is a leaf, and requires grad if `full` does.
 
@@ -83,10 +84,16 @@ def _gradient(parameter: Tensor, shape: torch.Size) -> Any:
 
 
 def _hooks(parameter: Tensor) -> list[list[Any]]:
-    """The user's hooks. Any that were put directly on a shard belong to that shard, and stay behind."""
-    if not isinstance(parameter, DTensor):
-        return list(private.gradient_hooks(parameter))
-    return [[fn.hook for fn in kind if hasattr(fn, "hook")] for kind in private.gradient_hooks(parameter._local)]
+    """The user's hooks, which still obey their handles. Any that were put directly on a shard stay behind."""
+
+    def carried(table: dict[int, Any], key: int, hook: Any) -> Any:
+        return lambda value: hook(value) if key in table else None
+
+    plain = not isinstance(parameter, DTensor)
+    tables = private.gradient_hooks(parameter if plain else parameter._local)  # type: ignore[attr-defined]
+    return [
+        [carried(t, k, fn if plain else fn.hook) for k, fn in t.items() if plain or hasattr(fn, "hook")] for t in tables
+    ]
 
 
 def _register(parameter: Tensor, before: list[Any], after: list[Any]) -> None:
@@ -114,6 +121,7 @@ def local_map(
     ins, outs = _one_for_each(in_placements), _one_for_each(out_placements)
     name = getattr(fn, "__name__", "local_map")
 
+    @private.hide_from_compiler
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         if len(args) != len(ins):

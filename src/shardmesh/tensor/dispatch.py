@@ -7,12 +7,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from math import inf
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from shardmesh._torch.tensor import is_alias
+from shardmesh._torch.tensor import hide_from_compiler, is_alias
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.dtensor import DTensor, rebind, wrap
 from shardmesh.tensor.keeper import map_tensors, tensors_in
@@ -23,6 +24,7 @@ from shardmesh.tensor.snapshot import Snapshot
 from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, solve
 
 _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
+_BOUNDS = {int, type(None)}
 # In a key, stands for an argument that cannot be compared, and which no rule may therefore look at.
 _OPAQUE = object()
 
@@ -31,6 +33,7 @@ class _Kept(Exception):
     pass
 
 
+@hide_from_compiler
 def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     op = OPS.get(func) or new_op(func)
     return planned(op, args, kwargs) if op.handler is None else handled(op, args, kwargs or {})
@@ -44,10 +47,12 @@ def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
 
 
+@hide_from_compiler
 def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
-    """Runs a call by its cached plan. This is the hot path, so the commonest arguments are described inline."""
+    """Runs a call by its cached plan. This is the hot path, so the commonest cases are written out."""
     key: list[Any] = [op]
     shards = []
+    named = {}
     layout = None
     exact = op.exact
     try:
@@ -64,28 +69,36 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
             elif kind is int or kind is float:
                 # Multiplying by infinity or dividing by zero is not linear, which is all that most rules ask.
                 key.append(value if exact else 0 < abs(value) < inf)
+            elif kind in _LITERALS:
+                key.append(value)
             else:
                 value = _describe(value, key, exact)
             shards.append(value)
-        named = {}
         if kwargs:
             for name, value in kwargs.items():
                 key.append(name)
                 named[name] = _describe(value, key, exact)
     except _Kept:
-        return guarded(op, args, kwargs or {})
-    if layout is None:
-        layout = next((part for part in key if type(part) is Layout), None)
-        if layout is None:
+        key = []
+    if layout is None or not key:
+        if not key:
+            return guarded(op, args, kwargs or {})
+        for layout in key:
+            if type(layout) is Layout:
+                break
+        else:
             raise TypeError(f"{op.name} got a DTensor deep inside an argument. Pass x.full_tensor() there.")
-    frozen = tuple(key)
-    plan = layout.mesh.plans.get(frozen)
+    plan = layout.mesh.plans.get(tuple(key))
     if plan is None:
-        plan = remember(layout.mesh, frozen, _plan(op, args, kwargs or {}, exact and _OPAQUE in key))
+        plan = remember(layout.mesh, tuple(key), _plan(op, args, kwargs or {}, exact and _OPAQUE in key))
+    if (layout := plan.direct) is not None:
+        for place in plan.shared:
+            if (shards[place] if type(place) is int else named[place]).requires_grad and is_grad_enabled():
+                break
+        else:
+            return wrap(plan.kernel(*shards, **named) if named else plan.kernel(*shards), layout)
     if type(plan) is Composite:
         return plan.run(*args, **kwargs) if kwargs else plan.run(*args)
-    if plan.direct is not None:
-        return wrap(plan.kernel(*shards, **named), plan.direct)
     return plan.run(args, kwargs, shards, named)
 
 
@@ -99,19 +112,22 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
         return value._local
     if kind is int or kind is float:
         key.append(value if exact else 0 < abs(value) < inf)
+    elif kind is slice:
+        start, stop, step = value.start, value.stop, value.step
+        known = type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS
+        key += (slice, start, stop, step) if known else (_OPAQUE,)
     elif kind in _LITERALS:
         key.append(value)
+    elif isinstance(value, (list, tuple)) and not nested:
+        key += (kind, len(value))
+        items = []
+        for item in value:
+            items.append(_describe(item, key, exact, True))
+        return items if isinstance(value, list) else tuple(items)
     elif kind is bool:
         key += (bool, value)
     elif isinstance(value, Tensor):
         key += (Tensor, value.shape, value.dtype)
-    elif kind is slice:
-        parts = (value.start, value.stop, value.step)
-        key += (slice, *[part if part is None or type(part) is int else _OPAQUE for part in parts])
-    elif isinstance(value, list | tuple) and not nested:
-        key += (kind, len(value))
-        items = [_describe(item, key, exact, True) for item in value]
-        return items if isinstance(value, list) else tuple(items)
     elif isinstance(value, numbers.Real):
         return _describe(int(value) if isinstance(value, numbers.Integral) else float(value), key, exact)
     else:
@@ -229,18 +245,24 @@ def takes_kept(handler: Any) -> Any:
 
 def install() -> None:
     """Connects DTensor to the table. Methods skip `__torch_function__`, which would cost a microsecond."""
+    for member in vars(DTensor).values():
+        for fn in (member, *(getattr(member, name, None) for name in ("__func__", "fget", "fset"))):
+            if isinstance(fn, FunctionType):
+                hide_from_compiler(fn)
     DTensor.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment]
     for name in dir(Tensor):
         method = getattr(Tensor, name, None)
         # Python prefers a subclass's own reflected operator, which would turn `plain / x` into `x.__rtruediv__`.
         reflected = name.startswith("__r") and name != "__rshift__"
-        if callable(method) and method in OPS and name not in vars(DTensor) and not reflected:
+        # With a `__getitem__` of its own it would be a sequence, which `torch.tensor([x, y])` would look into.
+        if callable(method) and method in OPS and name not in (*vars(DTensor), "__getitem__") and not reflected:
             setattr(DTensor, name, _method(OPS[method]))
 
 
 def _method(op: Op) -> Callable[..., Any]:
     run = planned if op.handler is None else handled
 
+    @hide_from_compiler
     def method(*args: Any, **kwargs: Any) -> Any:
         return run(op, args, kwargs)
 

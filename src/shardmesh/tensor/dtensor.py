@@ -247,21 +247,12 @@ class DTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is private.ASKS_NUMBER:
             return args[0].item()
-        if func is not private.ASKS_LAYOUT:
-            raise RuntimeError(
-                f"{func} got a DTensor from code that skips __torch_function__, such as a C++ extension. "
-                "Pass it x.full_tensor(), or run it on the shards with sm.local_map."
-            )
-        with private.without_interception():
-            is_output = Tensor.grad_fn.__get__(args[0]) is not None  # type: ignore[attr-defined]
-        # A keeper passes its tensors to a Function of its own, and feeds their gradients to the shards itself.
-        if is_output or (args[0].requires_grad and args[0]._keeper is None and torch.is_grad_enabled()):
-            raise RuntimeError(
-                f"A custom autograd.Function cannot take or return {args[0]!r}: its gradient would be lost. "
-                "Run the function on the shards with sm.local_map, or pass it x.full_tensor(). "
-                "For activation checkpointing, pass use_reentrant=False."
-            )
-        return torch.strided
+        if func is private.DETACHES:
+            return wrap(args[0]._local.detach(), args[0].sharding)
+        raise RuntimeError(
+            f"{func} got a DTensor from code that skips __torch_function__, such as a C++ extension. "
+            "Pass it x.full_tensor(), or run it on the shards with sm.local_map."
+        )
 
 
 for _name in ("dtype", "device", "layout", "itemsize", "is_leaf", "grad_fn", "retains_grad", "is_nested", "is_sparse"):
@@ -272,6 +263,7 @@ private.allow_foreach(DTensor)
 private.intercept_orthogonalisation(DTensor)
 
 
+@private.hide_from_compiler
 def wrap(local: Tensor, layout: Layout) -> DTensor:
     """The DTensor with this shard. Nothing is checked, sent or recorded by autograd."""
     x = make_wrapper(DTensor, layout.shape, local)
@@ -281,7 +273,7 @@ def wrap(local: Tensor, layout: Layout) -> DTensor:
 
 
 def mirror(x: DTensor) -> DTensor:
-    """Gives the wrapper its shard's `requires_grad`, which is how a custom Function is noticed."""
+    """Gives the wrapper its shard's `requires_grad`, which is all that PyTorch's C++ code sees."""
     with private.without_interception():
         Tensor.requires_grad.__set__(x, x._local.requires_grad)  # type: ignore[attr-defined]
     return x

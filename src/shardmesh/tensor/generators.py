@@ -1,6 +1,6 @@
 """Keeping the random generators of a mesh's ranks in step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -35,18 +35,18 @@ def in_step(mesh: DeviceMesh, device: torch.device, generator: torch.Generator |
 
 
 @contextmanager
-def forked(mesh: DeviceMesh, axes: Sequence[int], device: torch.device) -> Iterator[None]:
-    """Draws inside differ between ranks along `axes`, and agree along the others. Afterwards all are in step."""
-    with in_step(mesh, device):
-        group = mesh.group(*axes) if axes else None
-        if group is None or group.size == 1 or device.type == "meta":
-            yield
-            return
-        generator = _default(device)
-        seed = int(torch.randint(2**62, (), device=device))
-        state = generator.get_state()
-        generator.manual_seed(seed + group.rank)
-        try:
-            yield
-        finally:
+def forked(coordinate: int, device: torch.device) -> Iterator[None]:
+    """Reseeds the default generators from one draw and `coordinate`, and restores them on exit.
+
+    It has to be the default generators, because those are the ones that activation checkpointing replays.
+    """
+    generators = {torch.default_generator, _default(device)}
+    seed = int(torch.randint(2**62, (), device="cpu")) + coordinate
+    states = {generator: generator.get_state() for generator in generators}
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in states.items():
             generator.set_state(state)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardmesh._torch.tensor import is_alias, version
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.checksum import require_same_operand
-from shardmesh.tensor.dtensor import DTensor, average_gradient, mirror, wrap
+from shardmesh.tensor.dtensor import DTensor, average_gradient, mirror, rebind, wrap
 from shardmesh.tensor.keeper import map_tensors, tensors_in
 from shardmesh.tensor.routes import route
 from shardmesh.tensor.snapshot import Snapshot, note_writes
@@ -39,7 +39,7 @@ def put(args: list[Any], kwargs: Kwargs, slot: Slot, value: Any) -> None:
 
 
 def padded(local: Tensor, dims: Sequence[int], value: Any = 0) -> Tensor:
-    """`local` with one `value` in each of `dims` that is empty. It stays in the graph, so no rank skips a collective."""
+    """`local` with one `value` in each of `dims` that is empty. It stays in the graph of collectives."""
     for dim in dims:
         if local.shape[dim] == 0:
             local = torch.cat([local, local.new_full((*local.shape[:dim], 1, *local.shape[dim + 1 :]), value)], dim)
@@ -49,7 +49,7 @@ def padded(local: Tensor, dims: Sequence[int], value: Any = 0) -> Tensor:
 class Plan:
     """Moves the operands, runs the function on shards, and wraps its results."""
 
-    # Set once the plan is known to be just that: `wrap(kernel(*shards), direct)`.
+    # Set once the plan is known to be just that: `wrap(kernel(*shards), direct)`, unless one of `shared` is tracked.
     direct: Layout | None = None
 
     def __init__(
@@ -79,6 +79,8 @@ class Plan:
         self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
         self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
         self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
+        # The arguments that move only in backward.
+        self.shared = [x.slot[0] for x, way in self.moves if not way.kernels and x.slot[1] is None]
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
         """`args` and `kwargs` are the caller's; `shards` and `named` are the same with shards for DTensors."""
@@ -95,7 +97,7 @@ class Plan:
             self.results = self.results or [self.layout_of(y) for y in result]
             return type(result)([wrap(self.trim(y, layout), layout) for y, layout in zip(result, self.results)])
         self.results = self.results or [self.layout_of(result)]
-        if self.simple:
+        if len(self.shared) == len(self.moves) and not (self.pads or self.checked):
             self.direct = self.results[0]
         return wrap(self.trim(result, self.results[0]), self.results[0])
 
@@ -106,6 +108,8 @@ class Plan:
         done: dict[Any, tuple[Tensor, Tensor]] = {}
         for x, way in self.moves:
             local = get(shards, named, x.slot)
+            if not (way.kernels or local.requires_grad):
+                continue
             key = (id(local), way)
             if key not in done:
                 done[key] = local, way(local, self.name)
@@ -119,7 +123,12 @@ class Plan:
     def write_back(self, x: Operand, args: Args, kwargs: Kwargs, changed: Tensor) -> Tensor:
         tensor = get(args, kwargs, x.slot)
         local = tensor if x.plain else tensor._local
-        if changed is not local:
+        if changed.shape != self.targets[x].local_shape:  # `resize_` and the like, which only the fallback runs.
+            if not x.plain:
+                rebind(tensor, changed, Layout.whole(self.mesh, changed.shape))
+            elif changed is not local:
+                local.resize_(changed.shape).copy_(changed)
+        elif changed is not local:
             local.copy_(route(self.targets[x], x.layout)(changed, self.name))
         if not x.plain:
             note_writes((tensor,))
@@ -146,18 +155,19 @@ class ViewPlan(Plan):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.base = self.operands[0].slot
         self.outcomes: dict[Any, tuple[list[Any], bool | None]] = {}
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
-        x = get(args, kwargs, self.base)
-        strides = x._strides if x._strides is not None or x._local.is_contiguous() else ()
+        x = args[0]
+        strides = x._strides
+        if strides is None and not x._local.is_contiguous():
+            strides = ()
         outcome, copies = self.outcomes.get(strides) or self.outcomes.setdefault(strides, self.predict(x, strides))
         if self.moves:
             self.prepare(shards, named)
-        source = get(shards, named, self.base)
-        result = self.kernel(*shards, **named)
-        single = isinstance(result, Tensor)
+        source = shards[0]
+        result = self.kernel(*shards, **named) if named else self.kernel(*shards)
+        single = type(result) is not tuple
         if single and not self.copied:
             if copies and is_alias(result, source):
                 result = result.clone(memory_format=torch.contiguous_format)
@@ -200,7 +210,7 @@ class Fallback(Plan):
         snapshots: dict[Operand, Snapshot] = {}
 
         def replicate(y: Tensor) -> Tensor:
-            if self.per_rank or y.layout != torch.strided or y.is_nested or y.is_quantized:
+            if self.per_rank or type(y) is DTensor or y.layout != torch.strided or y.is_nested or y.is_quantized:
                 return y
             base = next((x for x, whole in wholes.items() if whole.layout == y.layout and is_alias(y, whole)), None)
             if base is not None and (y is wholes[base] or base in self.written):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class Op:
 OPS: dict[Any, Op] = {}
 
 
+@functools.lru_cache(4096)
 def new_op(func: Callable[..., Any]) -> Op:
     name = getattr(func, "__name__", "function")
     if name in ("__get__", "__set__", "__delete__"):  # A property. Those that show values have rules.

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardmesh._torch.tensor import apply_directly, hide_from_compiler, is_symbolic_zero
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Partial, Placement, Replicate, Shard
 from shardmesh.layout.placements import Cut
@@ -52,11 +53,13 @@ class Route:
     def reverse(self) -> Route:
         return Route([Step(step.backward, step.again, step.backward) for step in reversed(self.steps)])
 
+    @hide_from_compiler
     def __call__(self, local: Tensor, label: str) -> Tensor:
         """The moved shard, which may alias `local`."""
         if local.requires_grad and self.steps and torch.is_grad_enabled():
-            return _Move.apply(local, self, label)
+            return _move(local, self, label)
         for kernel in self.kernels:
+            local = torch.zeros_like(local) if is_symbolic_zero(local) else local
             local = kernel(local, label)
         return local
 
@@ -71,6 +74,9 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return ctx.route.reverse(grad, f"backward of {ctx.label}"), None, None
+
+
+_move = apply_directly(_Move)
 
 
 class Split:

@@ -14,7 +14,7 @@ def show(layout: Layout, dtype: torch.dtype) -> None:
     """Prints a grid: the last sharded dimension across, and the other sharded ones down."""
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
     ranks = dict(zip(layout.mesh.ranks, itertools.product(*map(range, layout.mesh.shape))))
@@ -29,7 +29,8 @@ def show(layout: Layout, dtype: torch.dtype) -> None:
         return Text(", ".join(f"dim {dim} {start}:{stop}" for dim, (start, stop) in bands))
 
     pending = [p.op for p in layout.placements if p.is_partial()]  # type: ignore[attr-defined]
-    table = Table("", *map(heading, columns[:_BANDS]), box=box.SQUARE, show_lines=True, show_header=bool(dims))
+    headings = [Column(heading(column)) for column in columns[:_BANDS]]
+    table = Table("", *headings, box=box.SQUARE, show_lines=True, show_header=bool(dims))
     for row in rows[:_BANDS]:
         cells = []
         for column in columns[:_BANDS]:

@@ -37,6 +37,11 @@ def note_writes(tensors: Iterable[Tensor]) -> None:
                 writes.count += 1
 
 
+def is_managed(x: DTensor) -> bool:
+    """Whether `x` has a keeper that owns its memory."""
+    return x._keeper is not None and type(x._keeper) is not Snapshot
+
+
 class Snapshot:
     """The keeper of views of `copy`, which is `base` under another layout."""
 

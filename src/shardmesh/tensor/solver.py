@@ -102,6 +102,7 @@ class Composite:
     """A rule's answer that the call is best made of other DTensor calls. `run` takes the original arguments."""
 
     run: Callable[..., Any]
+    direct = None
 
 
 def broadcast(sizes: Sequence[int], shape: Sequence[int]) -> list[int | None]:

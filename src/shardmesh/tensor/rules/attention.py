@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardmesh.layout import Layout, Shard
-from shardmesh.tensor.generators import forked
+from shardmesh.tensor.generators import forked, in_step
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.rules.across import owned
 from shardmesh.tensor.solver import Operand, Rule, Solution, Unsupported, broadcast, common_shape, solve
@@ -40,7 +41,7 @@ def attention(
     mesh, queries = query.layout.mesh, solution.targets[query]
     # Where each query head's KV head is not on its rank, every rank has them all, and picks what it needs.
     picks = grouped and query.ndim - 3 in queries.cutters and not _keep_groups_together(solution, queries, key, value)
-    varying = [axis for axis, p in enumerate(solution.placements) if p.is_shard()]
+    varying = [axis for axis, p in enumerate(solution.placements) if p.is_shard() and mesh.shape[axis] > 1]
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if picks:
@@ -48,7 +49,11 @@ def attention(
             key, value = (x.index_select(-3, heads if len(heads) else heads.new_zeros(1)) for x in (key, value))
         if not dropout_p:
             return func(query, key, value, *args, **kwargs)
-        with forked(mesh, varying, query.device):
+        if not varying:
+            with in_step(mesh, query.device):
+                return func(query, key, value, *args, **kwargs)
+        # Shards draw different masks, and replicas the same. The seed comes from the CPU's generator.
+        with in_step(mesh, torch.device("cpu")), forked(mesh.group(*varying).rank, query.device):
             return func(query, key, value, *args, **kwargs)
 
     solution.kernel = kernel if picks or dropout_p else None

@@ -20,14 +20,16 @@ def like(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
 
 @rule("new_empty new_zeros new_ones new_full")
 def new(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
-    """With the shape of `x` the result is sharded like it, and otherwise replicated."""
+    """The result is sharded like `x` in the dimensions that have the same length."""
     if "size" in kwargs:
         shape, rest = kwargs["size"], 0
     else:
         shape, rest = (args[0], 1) if args and isinstance(args[0], list | tuple) else (args, len(args))
     if x.plain or any(type(n) is not int or n < 0 for n in shape):
         raise Unsupported
-    layout = x.layout.gradient if tuple(shape) == x.shape else Layout.whole(x.layout.mesh, shape)
+    unlike = [d for d in range(x.ndim) if len(shape) != x.ndim or shape[d] != x.shape[d]]
+    source = x.layout.gradient.without(axis for d in unlike for axis in x.layout.cutters.get(d, ()))
+    layout = Layout(source.mesh, source.placements, shape)
 
     def kernel(local: Any, *args: Any, size: Any = None, **kwargs: Any) -> Any:
         return func(local, layout.local_shape, *args[rest:], **kwargs)

@@ -17,9 +17,9 @@ from shardmesh.tensor.rules.pointwise import pointwise
 from shardmesh.tensor.snapshot import note_writes
 
 _POINTWISE = """
-    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor frac
-    lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
-    tan tanh trunc zero
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor
+    frac lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt
+    sub tan tanh trunc zero
 """
 _ELEMENTWISE = [func for name, func in FOREACH.items() if name.rstrip("_") in _POINTWISE.split()]
 # This serves the entries of a list that are not laid out alike, one at a time.

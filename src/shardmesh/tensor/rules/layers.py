@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh._torch.tensor import BATCH_NORMS
 from shardmesh.tensor.registry import rule, writes
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.reductions import along
@@ -58,6 +59,7 @@ def _statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
 # These kernels update their running statistics without counting a write.
 writes("F.batch_norm F.instance_norm", _statistics)
 writes("torch.batch_norm torch.instance_norm native_batch_norm", lambda args, kwargs: args[3:5])
+writes(BATCH_NORMS, lambda args, kwargs: args[3:5])
 
 
 @rule("F.batch_norm")
@@ -71,7 +73,30 @@ def batch_norm(func: Any, x: Operand, *args: Any, training: bool = False, **kwar
 def convolution(func: Any, x: Operand, weight: Operand, *args: Any, **kwargs: Any) -> Rule:
     if x.ndim != weight.ndim:  # No batch.
         raise Unsupported
-    return along(x, range(1, x.ndim), pads=True)
+    groups, whole = args[4] if len(args) > 4 else kwargs.get("groups", 1), [None] * (x.ndim - 2)
+    bias = args[0] if args else kwargs.get("bias")
+    depthwise = groups == x.shape[1] == weight.shape[0]
+    if "transpose" in func.__name__ or not (depthwise or groups == 1):
+        return along(x, range(1, x.ndim), pads=True)
+
+    def kernel(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return func(x, weight, *args[:4], **{**kwargs, "groups": len(weight)})
+
+    operands: dict[Operand, Any] = {x: ["n", "c" if depthwise else None, *whole], weight: ["c", None, *whole]}
+    operands |= {} if bias is None else {bias: "c"}
+    return Rule(operands, ["n", "c", *whole], kernel=lambda _: kernel if depthwise else None, pads=True)
+
+
+@rule("F.glu")
+def glu(func: Any, x: Operand, dim: int = -1) -> Rule | Composite:
+    if not x.layout.axes([x.dim(dim)]) or x.shape[dim] % 2 or not x.shape[dim]:
+        return along(x, [x.dim(dim)], pads=True)
+
+    def run(x: Tensor, *_: Any, **__: Any) -> Tensor:
+        value, gate = x.chunk(2, dim)
+        return value * gate.sigmoid()
+
+    return Composite(run)
 
 
 _POOLS = "avg_pool# max_pool# max_pool#_with_indices lp_pool# adaptive_avg_pool# adaptive_max_pool#"

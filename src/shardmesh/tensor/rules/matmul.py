@@ -58,14 +58,23 @@ _WITH_ADDEND = {
 }
 
 
+def _in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The operands. PyTorch's names for them sort into their order: input, mat1, mat2; input, batch1, batch2."""
+    names = sorted(set(kwargs) - {"alpha", "beta"}, key=lambda name: (name != "input", name))
+    return [*args, *(kwargs[name] for name in names)]
+
+
 @rule(" ".join(_EQUATIONS), exact=False)
-def product(func: Any, x: Operand, other: Operand) -> Rule:
-    return contraction(_EQUATIONS[func.__name__], [x, other])
+def product(func: Any, *args: Any, **kwargs: Any) -> Rule:
+    return contraction(_EQUATIONS[func.__name__], _in_order(args, kwargs))
 
 
 @rule(" ".join(_WITH_ADDEND), exact=False, in_place=True)
-def product_plus(func: Any, addend: Operand, x: Operand, other: Operand, *, beta: Any = 1, alpha: Any = 1) -> Rule:
-    return contraction(_WITH_ADDEND[func.__name__.rstrip("_")], [x, other], addend)
+def product_plus(func: Any, *args: Any, **kwargs: Any) -> Rule:
+    addend, *factors = _in_order(args, kwargs)
+    if not isinstance(addend, Operand):
+        raise Unsupported
+    return contraction(_WITH_ADDEND[func.__name__.rstrip("_")], factors, addend)
 
 
 @rule("matmul __matmul__ __rmatmul__ linalg.matmul", exact=False)

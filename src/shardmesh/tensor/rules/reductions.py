@@ -193,7 +193,7 @@ def spread(
     dims = _dims(x, dim)
     freedom = prod(x.shape[d] for d in dims) - (int(unbiased is not False) if correction is None else correction)
     if not x.layout.axes(dims) or freedom <= 0 or not x.dtype.is_floating_point:
-        return reduction(x, dims, keepdim)
+        return reduction(x, dims, keepdim, pads=True)
 
     def run(x: Tensor, *_: Any, **__: Any) -> Any:
         wide = widened(x)
@@ -258,9 +258,9 @@ def along(x: Operand, dims: Sequence[int], **options: Any) -> Rule:
 
 
 @rule("cumsum cumprod", in_place=True)
-@rule("cummax cummin logcumsumexp sort argsort F.glu")
+@rule("cummax cummin logcumsumexp sort argsort")
 def scan(func: Any, x: Operand, dim: int = -1, *args: Any, **kwargs: Any) -> Rule:
-    return along(x, _dims(x, [dim]), pads=func.__name__ == "glu")
+    return along(x, _dims(x, [dim]))
 
 
 @rule("topk")

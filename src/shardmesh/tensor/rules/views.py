@@ -11,7 +11,7 @@ from shardmesh.layout import Layout, Partial, Shard
 from shardmesh.tensor.dispatch import planned, twin
 from shardmesh.tensor.dtensor import DTensor, rebind, shard_as, wrap
 from shardmesh.tensor.registry import OPS, fact, handler, rule
-from shardmesh.tensor.snapshot import Snapshot
+from shardmesh.tensor.snapshot import is_managed
 from shardmesh.tensor.solver import Composite, Operand, Solution, Unsupported
 
 
@@ -33,9 +33,8 @@ def view_of(func: Any, x: Operand, args: Any, kwargs: Any) -> Callable[[Tensor],
 def alias(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
     view = view_of(func, x, args, kwargs)
     shape = view(x.meta()).shape
-    if x.dtype.is_complex or len(shape) != x.ndim:
-        if Partial("product") in x.layout.placements or any(d >= len(shape) for d in x.layout.cutters):
-            raise Unsupported
+    if Partial("product") in x.layout.placements or any(d >= len(shape) for d in x.layout.cutters):
+        raise Unsupported
     return Solution({x: x.layout}, results=[carried(x.layout, range(x.ndim), shape)], view=view)
 
 
@@ -119,18 +118,6 @@ def reshape_in_place(func: Any, x: DTensor, *args: Any, **kwargs: Any) -> DTenso
     return x
 
 
-@handler("resize_ resize_as_")
-def resize(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if func.__name__ == "resize_as_":
-        func, args = Tensor.resize_, (args[0].shape,)
-    if type(x) is not DTensor:
-        return func(x, *args, **kwargs)
-    if func(x.stand_in(), *args, **kwargs).shape != x.shape:
-        whole = func(x.full_tensor(), *args, **kwargs)
-        rebind(x, whole, Layout.whole(x.mesh, whole.shape))
-    return x
-
-
 @fact("set_ as_strided_")
 def refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
     raise RuntimeError(
@@ -143,7 +130,7 @@ def refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
 def set_data(func: Any, x: DTensor, value: Tensor) -> None:
     """`x.data = value`. The shard stays the same leaf, with its gradient and hooks."""
     value, layout = value.detach(), x.sharding
-    if x._keeper is not None and not isinstance(x._keeper, Snapshot):
+    if is_managed(x):
         return _overwrite(x, value)
     if type(value) is DTensor:
         layout = value.sharding.gradient

@@ -11,7 +11,6 @@ is a view. Three rules keep readers and writers apart.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -20,11 +19,10 @@ from torch import Tensor
 from shardmesh._torch.autograd import version
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.groups import Groups
+from shardmesh.fsdp.memory import carve
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.weights import Weight
 from shardmesh.tensor import Keeper, become, unbecome
-
-_ALIGNMENT = 64
 
 
 class Storage:
@@ -40,8 +38,8 @@ class Storage:
         home = torch.device("cpu") if self._config.offload and device.type != "meta" else device
         split = [weight for weight in weights if weight.plan.rows is not None]
         converted = [weight for weight in split if weight.compute_dtype != weight.plan.dtype]
-        slots = [(weight, weight.plan.dtype) for weight in split] + [(w, w.compute_dtype) for w in converted]
-        views = self._share(slots) if device.type == "cpu" and split else None
+        slots = [(w.shape, w.plan.dtype) for w in split] + [(w.shape, w.compute_dtype) for w in converted]
+        views = carve(slots, self._share) if device.type == "cpu" and split else None
         wholes = dict(zip(split, views or ()))
         if views:
             self._shared += split
@@ -113,22 +111,12 @@ class Storage:
             for weight in self._conversions:
                 weight.converted = None
 
-    def _share(self, slots: list[tuple[Weight, torch.dtype]]) -> list[Tensor] | None:
+    def _share(self, nbytes: int) -> Tensor | None:
         if self._groups.shards.size == 1:
             return None
-        sizes = [weight.shape.numel() * dtype.itemsize for weight, dtype in slots]
-        starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
-        arena = self._groups.shards.shared_buffer(max(starts[-1], _ALIGNMENT))
+        arena = self._groups.shards.shared_buffer(nbytes)
         # All replicas must gather in the same way, since they take part in the same rounds.
-        if not all(self._groups.everyone.all_gather_object(arena is not None)) or arena is None:
-            return None
-        # A storage and a version counter for each: neither saving nor writing one weight involves the others.
-        return [
-            torch.empty(0, dtype=dtype, device="cpu").set_(
-                arena.untyped_storage()[start : start + size], 0, weight.shape
-            )
-            for (weight, dtype), start, size in zip(slots, starts, sizes)
-        ]
+        return arena if all(self._groups.everyone.all_gather_object(arena is not None)) else None
 
     def _own_rows(self, weight: Weight, whole: Tensor) -> Tensor:
         rows, rank = weight.plan.rows, self._groups.shards.rank

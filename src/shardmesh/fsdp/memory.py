@@ -1,0 +1,35 @@
+"""Many tensors in one block of memory."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Spec = tuple[torch.Size, torch.dtype]
+
+_ALIGNMENT = 64
+_HUGE = 32 << 20  # glibc reuses smaller blocks, and maps each larger one afresh
+
+
+def carve(specs: Sequence[Spec], allocate: Callable[[int], Tensor | None]) -> list[Tensor] | None:
+    """Tensors in the bytes from `allocate`. Each has a storage and a version counter of its own."""
+    sizes = [shape.numel() * dtype.itemsize for shape, dtype in specs]
+    starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+    block = allocate(max(starts[-1], _ALIGNMENT))
+    if block is None:
+        return None
+    storage = block.untyped_storage()
+    return [
+        torch.empty(0, dtype=dtype, device="cpu").set_(storage[start : start + size], 0, shape)
+        for (shape, dtype), start, size in zip(specs, starts, sizes)
+    ]
+
+
+def in_huge_pages(nbytes: int) -> Tensor | None:
+    """NumPy asks Linux for huge pages, and PyTorch does not. Faulting small ones in costs more than filling them."""
+    if nbytes < _HUGE:
+        return None
+    block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :])

@@ -15,6 +15,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -49,7 +50,7 @@ def evict(folder):
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(world, cases, rounds):
+def measure(world, cases, rounds, nbytes):
     """Median seconds of each case, which is (untimed preparation, timed call). Every round runs all of them."""
     samples, names = {name: [] for name in cases}, list(cases)
     for step in range(rounds + 1):
@@ -57,6 +58,8 @@ def measure(world, cases, rounds):
             prepare, call = cases[name]
             prepare()
             gc.collect()
+            # A virtual machine may hand idle memory back to its host, and then whoever touches it first pays seconds.
+            np.ones(nbytes, np.uint8)
             world.barrier()
             start = time.perf_counter()
             call()
@@ -79,7 +82,7 @@ def times(world, args, root):
     optimizers = {"ours": stepped(ours), "theirs": stepped(theirs)}
     moments = [x for state in optimizers["ours"].state.values() for x in state.values() if x.ndim]
     shards = [x.detach().to_local() for x in (*ours.parameters(), *moments)]
-    pending = []
+    pending, nbytes = [], sum(x.nbytes for x in shards)
 
     def their_state():
         return dict(zip(("model", "optimizer"), get_state_dict(theirs, optimizers["theirs"])))
@@ -135,10 +138,14 @@ def times(world, args, root):
         "load, files on disk": {n: (lambda n=n, m=m: before_load(n, m, True), call) for n, (m, call) in loads.items()},
         "pause for an asynchronous save": {n: (lambda n=n: clear(n), call) for n, call in pauses.items()},
     }
-    results = {title: measure(world, cases, args.rounds) for title, cases in rows.items() if args.only in title}
+    for name, call in saves.items():
+        clear(name)
+        world.barrier()
+        call()
+    results = {title: measure(world, cases, args.rounds, nbytes) for title, cases in rows.items() if args.only in title}
     clear("plain")
     dist.destroy_process_group()
-    return results, sum(x.nbytes for x in shards)
+    return results, nbytes
 
 
 def resident():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike, as_folder
-from shardmesh.checkpoint.manifest import NAME, Manifest
+from shardmesh.checkpoint.manifest import NAME, Manifest, collector_paused
 from shardmesh.checkpoint.models import allocate, fill_all, listed, plain_name, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, restore_optimizer
 from shardmesh.checkpoint.randomness import set_random_state
@@ -24,6 +24,7 @@ from shardmesh.tensor import DTensor
 _ATTEMPTS = 5
 
 
+@collector_paused()
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, group: Group | None = None) -> Any:
     """Restores a checkpoint into a model on any mesh, and returns this rank's `extra`.
 

@@ -1,11 +1,13 @@
 """The manifest: what a checkpoint holds, and where. Nothing in it is believed before it has been checked."""
 
+import contextlib
+import gc
 import itertools
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,18 @@ SECTIONS = ("model", "optimizer", "random", "extra")
 OWN_FILE = re.compile(r"shardmesh-(?P<token>[0-9a-f]{16})(-[0-9]{5,}\.safetensors|\.pending)")
 
 _MAX_CUT_DIMS = 8
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A manifest is many small objects with no cycles. They would set off full collections that cost more than it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def data_file(token: str, rank: int) -> str:

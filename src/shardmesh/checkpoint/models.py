@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,13 +14,14 @@ from shardmesh._torch.tensor import swap
 from shardmesh.checkpoint.ranks import together
 from shardmesh.checkpoint.tensorfile import Source, whole_box
 from shardmesh.comm import Group
-from shardmesh.layout import Box
+from shardmesh.layout import Box, Layout
 from shardmesh.tensor import DTensor, become
 
 RECIPE = "_shardmesh_recipe"
 """The attribute in which a parameter from `empty_init` remembers its initial value."""
 
 _COMPILED = "_orig_mod"
+_known_pieces: weakref.WeakKeyDictionary[Layout, list[tuple[Box, Box]]] = weakref.WeakKeyDictionary()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -50,9 +52,13 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 def shard_of(tensor: Tensor) -> tuple[Tensor, list[tuple[Box, Box]]]:
     """What this rank holds, and the pairs (global box, local box) that make it up."""
     if isinstance(tensor, DTensor):
-        return tensor._local.detach(), tensor.sharding.pieces()
+        return tensor._local.detach(), _pieces(tensor.sharding)
     box = whole_box(tensor.shape)
     return tensor.detach(), [(box, box)] if tensor.numel() else []
+
+
+def _pieces(layout: Layout) -> list[tuple[Box, Box]]:
+    return _known_pieces.get(layout) or _known_pieces.setdefault(layout, layout.pieces())
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

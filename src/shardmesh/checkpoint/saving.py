@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from shardmesh.checkpoint import manifest
 from shardmesh.checkpoint.assignment import Holding, Task, assign, holding
 from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, sync, writing_to
+from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
 from shardmesh.checkpoint.randomness import random_state
@@ -33,6 +34,7 @@ _latest: "RankLocal[_Background | None]" = RankLocal(lambda: None)
 _quiet_groups: RankLocal[weakref.WeakKeyDictionary[Group, Group]] = RankLocal(weakref.WeakKeyDictionary)
 
 
+@collector_paused()
 def save(
     path: PathLike,
     model: nn.Module,
@@ -151,9 +153,9 @@ class _State:
         return {"$tensor": key}
 
     def pieces(self, tasks: list[Task]) -> list[tuple[Task, Box, Tensor]]:
-        """Widest elements first, which keeps every tensor aligned in the file."""
-        pieces = []
-        for task in tasks:
+        """In the order in which a load reads them, but widest elements first, which keeps each aligned in the file."""
+        pieces, order = [], {key: index for index, key in enumerate(self._tensors)}
+        for task in sorted(tasks, key=lambda task: (order[task.key], task.box)):
             local, boxes = shard_of(self._tensors[task.key])
             box, part = boxes[task.box]
             pieces.append((task, box, local if len(boxes) == 1 else local[part]))
@@ -176,7 +178,6 @@ class _Save:
 
     def __init__(self, folder: Path, contents: dict[str, Any], pieces: list[tuple[Task, Box, Tensor]]) -> None:
         self._folder, self._contents, self._pieces = folder, contents, pieces
-        self._committed = False
 
     def snapshot(self) -> None:
         self._pieces = [(task, box, x.new_empty(x.shape, device="cpu").copy_(x)) for task, box, x in self._pieces]
@@ -187,10 +188,11 @@ class _Save:
             token = on_first(group, "save: begin", lambda: stack.enter_context(self._owning(group.config.timeout)))
             try:
                 written = together(group, "save: write", lambda: self._write(token, group))
-                on_first(group, "save: commit", lambda: self._commit(token, written, stack))
+                stale = on_first(group, "save: commit", lambda: self._commit(token, written))
             except CheckpointError:  # All ranks are here. None goes on before the space is free again.
                 on_first(group, "save: undo", stack.close)
                 raise
+            together(group, "save: tidy", lambda: self._remove(stale[group.rank :: group.size]))
 
     @contextlib.contextmanager
     def _owning(self, timeout: float) -> Iterator[str]:
@@ -201,10 +203,8 @@ class _Save:
                 (folder / manifest.pending_file(token)).touch(exist_ok=False)
                 yield token
             finally:
-                # The rename took the pending file away. While that is still there, the new files are of no use.
-                failed = (folder / manifest.pending_file(token)).exists()
-                if failed or self._committed:
-                    self._remove([name for name, owner in self._own_files().items() if (owner == token) == failed])
+                if (folder / manifest.pending_file(token)).exists():  # Only the commit takes it away.
+                    self._remove([name for name, owner in self._own_files().items() if owner == token])
 
     def _own_files(self) -> dict[str, str]:
         return {name: m["token"] for name in os.listdir(self._folder) if (m := manifest.OWN_FILE.fullmatch(name))}
@@ -244,7 +244,9 @@ class _Save:
             "header_checksum": digest(start),
         }, entries
 
-    def _commit(self, token: str, written: list[Any], stack: contextlib.ExitStack) -> None:
+    @collector_paused()
+    def _commit(self, token: str, written: list[Any]) -> list[str]:
+        """Returns the files that are no longer needed."""
         folder, contents = self._folder, self._contents
         for rank, (file, entries) in enumerate(written):
             if not (folder / file["name"]).exists():
@@ -262,8 +264,7 @@ class _Save:
             sync(folder)
             pending.replace(folder / manifest.NAME)
             sync(folder)
-        self._committed = True
-        stack.close()
+            return sorted(name for name, owner in self._own_files().items() if owner != token)
 
 
 def _unshared(folder: Path, rank: int) -> str:

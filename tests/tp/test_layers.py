@@ -225,3 +225,28 @@ def test_a_copy_has_its_own_weights(ranks):
         close(twin.double()(sample(10).double()).float(), expected)
 
     ranks(run, 2)
+
+
+def test_an_input_that_changes_without_a_trace(ranks):
+    def ascend(model):
+        x = sample(3, 10).requires_grad_()
+        for _ in range(3):
+            x.data = x.data + torch.autograd.grad(model(x).sum(), x)[0]
+        return x
+
+    model = Gated()
+    for x in ranks(lambda world: ascend(sm.parallelize(copy.deepcopy(model), world)), 2):
+        close(x, ascend(model))
+
+
+def test_layers_on_the_meta_device(ranks):
+    def run(world):
+        with torch.device("meta"), sm.TensorParallel(world):
+            model = nn.Sequential(sm.ColumnParallelLinear(3, 5), sm.RowParallelLinear(5, 3))
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3))
+        torch.manual_seed(0)
+        sm.materialize(model)
+        close(model(sample(2, 3)), plain(sample(2, 3)))
+
+    ranks(run, 2)

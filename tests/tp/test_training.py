@@ -12,7 +12,7 @@ from torch import nn
 import shardmesh as sm
 from tests import models
 from tests.tp import zoo
-from tests.tp.parity import close, close_gradients, replicas_agree
+from tests.tp.parity import check_parity, close, close_gradients, replicas_agree
 
 OPTIMIZERS = {
     "foreach": lambda parameters: torch.optim.AdamW(parameters, 1e-2, eps=1e-3, foreach=True),
@@ -67,6 +67,7 @@ def test_clipping_and_optimizers_with_per_head_norms(ranks, kind):
     [
         ("llama", {}),
         ("gpt2", {}),
+        ("mixtral", {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("llama", {"use_dora": True, "target_modules": ["q_proj", "down_proj"], "modules_to_save": ["lm_head"]}),
         ("llama", {"target_modules": ["embed_tokens", "lm_head"], "lora_dropout": 0.0}),
     ],
@@ -168,3 +169,22 @@ def test_different_batches_on_a_gpu_raise_by_the_next_forward_or_save(ranks):
                 later()
 
     ranks(run, 2)
+
+
+def test_lora_keeps_one_wide_all_reduce_for_each_block(ranks):
+    _, forward, backward = check_parity(ranks, 2, with_lora(zoo.build("llama")), zoo.loss)
+    wide = [sum(call.bytes == 14 * 24 * 4 for call in calls) for calls in (forward, backward)]
+    assert wide == [5, 4]  # the first block's input needs no gradient
+
+
+def test_an_optimizer_that_has_stepped_already(ranks):
+    def two_rounds(change):
+        model = copy.deepcopy(original)
+        optimizer = OPTIMIZERS["fused"](model.parameters())
+        train(model, optimizer, [[0]])
+        train(change(model), optimizer, [[1]])
+        return model
+
+    original = zoo.build("gpt2")
+    reference = two_rounds(lambda model: model)
+    ranks(lambda world: close_weights(two_rounds(lambda model: sm.parallelize(model, world)), reference), 2)

@@ -64,8 +64,9 @@ def _replace_forwards(model: nn.Module, mesh: DeviceMesh, plan: TensorParallelPl
     kinds = {name: KINDS[style] for name, style in plan.layers.items()}
     # Beside a sequence-parallel module, the residual stream is divided by token, so row layers scatter their sums.
     stages = tuple({name[: name.rfind(".") + 1] for name, kind in kinds.items() if kind is Kind.SEQUENCE})
+    by_module = {id(model.get_submodule(name)): kind for name, kind in kinds.items()}  # one may have several names
     for name, module in model.named_modules():
-        kind = kinds.get(name)
+        kind = by_module.get(id(module))
         if kind in (Kind.COLUMN, Kind.GATHERED_COLUMN):
             forwards.Column(module, mesh, name, gather=kind is Kind.GATHERED_COLUMN)
         elif kind is Kind.ROW:

@@ -4,13 +4,12 @@ Each can run the module's own code on DTensors, which is right for any subclass 
 work on the shards directly, so that projections of one input can share the all-reduce of its gradient.
 """
 
-import copy
 import functools
 import inspect
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +25,21 @@ from shardmesh.tp import modules, replicas
 _autograd = ModuleTracker()
 
 
+class _Shared(NamedTuple):
+    tensor: Tensor
+    state: tuple[Any, ...]
+    readers: set[int]
+    source: Any  # a weak reference, whose callback drops this entry
+
+
 class _Thread(threading.local):
     # The mesh of the model that is running, if its inputs have been checked.
     checked: DeviceMesh | None = None
     generating = False
 
     def __init__(self) -> None:
-        # The last input of a column layer, while it lives: (reference, version and mesh, what `_shared` made of it).
-        self.last: list[tuple[Any, Any, Tensor]] = []
+        # The latest inputs of column layers, by id, for as long as they live.
+        self.recent: dict[int, _Shared] = {}
 
 
 thread = _Thread()
@@ -125,14 +131,18 @@ class Column(_Linear):
         local = x if plain else x._local
         if plain and not (local.requires_grad and torch.is_grad_enabled()):
             return local
-        last, key = thread.last, (version(local), self.mesh, local.requires_grad, torch.is_grad_enabled())
-        for reference, known, shared in last:
-            if reference() is x and known == key and not local.is_inference():
-                return shared
-        way = Route([share(self.mesh.group())]) if plain else route(x.sharding, x.sharding.replicated, (0,))
-        shared = way(local, self.name)
-        last[:] = [(weakref.ref(x, lambda _: last.clear()), key, shared)]
-        return shared
+        recent, place = thread.recent, id(x)
+        state = (self.mesh, version(local), local.data_ptr(), x.shape, local.requires_grad, torch.is_grad_enabled())
+        known = recent.pop(place, None)
+        # A layer that asks again has begun another pass, and `x` may have been written in a way that leaves no trace.
+        if known is None or known.state != state or id(self) in known.readers or local.is_inference():
+            way = Route([share(self.mesh.group())]) if plain else route(x.sharding, x.sharding.replicated, (0,))
+            known = _Shared(way(local, self.name), state, set(), weakref.ref(x, lambda _: recent.pop(place, None)))
+        known.readers.add(id(self))
+        for older in list(recent)[:-1]:  # Two are enough for a LoRA factor to run between the projections.
+            recent.pop(older, None)
+        recent[place] = known
+        return known.tensor
 
 
 class Row(_Linear):
@@ -170,33 +180,39 @@ class Embedding(Forward):
 class Sequence(Forward):
     """Runs the module on this rank's tokens. An input that is sharded already, such as by head, stays as it is."""
 
-    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x: Any = args[0] if args else None
         unsharded = type(x) is Tensor or (self.is_local(x) and not x.sharding.cutters)
         if unsharded and (layout := by_sequence(self.mesh, x.shape)):
             self.check(x, x)
-            x = wrap(shard_as(x, layout, self.name), layout)
-        return self.own(x, *args, **kwargs)
+            args = (wrap(shard_as(x, layout, self.name), layout), *args[1:])
+        return self.own(*args, **kwargs)
 
 
 class Experts(Forward):
     """Each rank runs its own experts, by the module's own code, on the tokens that chose them."""
 
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str) -> None:
+        super().__init__(module, mesh, name)
+        # LoRA on a stack is a parametrization, which changes the module's class and its parameters' names.
+        self.cls, self.stacks = type(module), list(dict(module.named_parameters()))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tokens, chosen, scores = map(
-            self.whole, inspect.signature(self.own).bind(*args, **kwargs).args if kwargs else args
-        )
-        stacks: dict[str, Any] = dict(self.module.named_parameters())
+        stacks = {name: getattr(self.module, name) for name in self.stacks}
+        if not all(map(self.is_local, stacks.values())):
+            return self.whole(self.own(*args, **kwargs))
+        tokens, chosen, scores = map(self.whole, inspect.signature(self.own).bind(*args, **kwargs).args)
         self.check((tokens, chosen, scores), tokens)
-        stacks = {name: stack.to_local() for name, stack in stacks.items()}
+        stacks = {name: shard_as(x, Layout(self.mesh, [Shard(0)], x.shape), self.name) for name, x in stacks.items()}
         counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]  # type: ignore[arg-type]
         start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
         rows, slots = ((chosen >= start) & (chosen < start + count)).nonzero(as_tuple=True)
         shared = Route([share(self.mesh.group())])
         mine, scores = shared(tokens, self.name)[rows], shared(scores, f"{self.name} scores")[rows, slots, None]
         if len(rows):
-            part = copy.copy(self.module)
-            vars(part).update(stacks, num_experts=count)
-            results = type(part).forward(part, mine, chosen[rows, slots, None] - start, scores)
+            part = object.__new__(self.cls)
+            vars(part).update(vars(self.module), **stacks, num_experts=count)
+            results = self.cls.forward(part, mine, chosen[rows, slots, None] - start, scores)
         else:  # Nothing, but it ties this rank into the same backward as the others.
             results = mine + sum(x[:0].sum() for x in (scores, *stacks.values())).to(mine.dtype)  # type: ignore
         partial = Layout(self.mesh, [Partial()], tokens.shape)

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import nn
 
+from shardmesh._display import plain_text
 from shardmesh.layout import Shard
 from shardmesh.tensor import DTensor
 from shardmesh.tp import modules
@@ -161,10 +161,7 @@ class TensorParallelPlan(Mapping[str, str]):
         return table
 
     def __repr__(self) -> str:
-        console = Console(width=400, color_system=None, force_jupyter=False)
-        with console.capture() as capture:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in capture.get().splitlines())
+        return plain_text(self)
 
 
 def _requested(named: dict[str, nn.Module], plan: Mapping[str, str]) -> dict[str, str]:

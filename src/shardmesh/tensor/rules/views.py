@@ -120,6 +120,8 @@ def reshape_in_place(func: Any, x: DTensor, *args: Any, **kwargs: Any) -> DTenso
 
 @fact("set_ as_strided_")
 def refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 2 and args[0] is args[1]:  # `register_parametrization` sets a parameter to itself.
+        return args[0]
     raise RuntimeError(
         f"{func.__name__} addresses a tensor's storage, and a DTensor has one on each rank. "
         "Use copy_(), assign to .data, or work on x.to_local()."

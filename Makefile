@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: opdb kills train test lint
+.PHONY: opdb kills train test lint stress
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
@@ -14,6 +14,9 @@ kills: .venv/.dev
 
 opdb: .venv/.dev
 	$(BIN)/python -m tests.tensor.opdb $(ARGS)
+
+stress: .venv/.base
+	$(BIN)/python -m benchmarks.stress $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """What ranks must agree on in one collective, and what a reduction means."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 from itertools import groupby
 from typing import Any
@@ -55,7 +55,7 @@ class Call:
         self.name, self.label, self.counts, self.nbytes = name, label, counts, nbytes
         self.op, self.root = op or ReduceOp.SUM, root or 0
         self.cache: dict[Any, Any] = {}
-        arguments = ", ".join(filter(None, (op, root is not None and f"root={root}")))
+        arguments = ", ".join(filter(None, (op, None if root is None else f"root={root}")))
         words = (f"{name}({arguments})" if arguments else name, detail, label and f'for "{label}"')
         text = "  ".join(filter(None, words)).encode(errors="replace")
         self.digest = xxhash.xxh3_64_intdigest(text) >> 1
@@ -87,7 +87,7 @@ def tabulate(texts: Mapping[int, str]) -> str:
     return "\n".join(f"  {name:{width}}  {text}" for text, name in names.items())
 
 
-_COMBINE = {
+_COMBINE: dict[ReduceOp, Callable[..., torch.Tensor]] = {
     ReduceOp.SUM: torch.add,
     ReduceOp.AVG: torch.add,
     ReduceOp.PRODUCT: torch.mul,

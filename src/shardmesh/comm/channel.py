@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import os
 import pickle
 import threading
@@ -65,6 +66,11 @@ class Channel:
     ) -> Any:
         """Any collective whose plan follows from this rank's arguments. `x` and `out` are tensors, or lists of them."""
         inputs, outputs = packing.check_tensors(x), None
+        if not _PLAIN.issuperset(map(type, arguments)):  # A root in a tensor, say, which may change between calls.
+            arguments = tuple(operator.index(item) if hasattr(item, "__index__") else item for item in arguments)
+            repeatable = False
+        else:
+            repeatable = not async_op and type(label) is str
         plan = self.plan(build, inputs, label, *arguments)
         if out is not None:
             in_place = out is x and plan.method in ("broadcast", "all_reduce")
@@ -75,8 +81,7 @@ class Channel:
             if not isinstance(x, Tensor):
                 results = self.execute(plan, inputs, outputs)
                 return results if plan.has_result else None
-            repeatable = not async_op and plan.has_result and _PLAIN.issuperset(map(type, (label, *arguments)))
-            signature = (build, x, out, label, async_op, *arguments) if repeatable else None
+            signature = (build, x, out, label, async_op, *arguments) if repeatable and plan.has_result else None
             (result,) = self.execute(plan, inputs, outputs, signature)
             return result if plan.has_result else None
 

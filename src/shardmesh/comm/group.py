@@ -167,6 +167,7 @@ class Group:
         if not self.is_member:
             return wrap(x, async_op)
         channel, root, sizes = self._channel, plans.check_rank("root", root, self.size), _sizes(sizes)
+        dim = operator.index(dim)
         offer: Any = None
         if self.rank == root:
             try:
@@ -273,7 +274,8 @@ class Group:
             return wrap(None, async_op)
         channel, to = self._channel, self._peer("to", to)
         check_tensors([x])
-        writer, send = channel.writer and channel.writer(), partial(messages.send, channel, x, to, label)
+        writer = channel.writer() if channel.writer else None
+        send = partial(messages.send, channel, x, to, label)
         if x.is_cpu and (writer is None or writer._finished):
             return wrap(channel.followed(send, "send", label)(), async_op)
         # An asynchronous call may be writing `x`, so this message, and those after it, keep their place in the order.

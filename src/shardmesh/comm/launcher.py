@@ -11,13 +11,13 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-import cloudpickle
 import numpy as np
 import psutil
 import torch
 
 from shardmesh.comm import job, registry
-from shardmesh.comm.spawn import Failure, run_rank
+from shardmesh.comm.pickling import Failure, dumps
+from shardmesh.comm.spawn import run_rank
 from shardmesh.comm.transports.shm import ShmBackend
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
@@ -29,7 +29,8 @@ def _prctl(option: int, value: int) -> None:
 
 
 def main(descriptors: list[int], backend: str | None, parent: int) -> None:
-    control, *connections = map(Connection, descriptors)
+    ends: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
+    control, *connections = ends
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -93,7 +94,7 @@ def _serve(rank: int, connection: Connection) -> None:
         )
         try:
             os.chdir(directory)
-            reply = cloudpickle.dumps(_run(task))
+            reply = dumps(_run(task))
         except BaseException as error:
             reply = pickle.dumps(Failure.of(error))
         sys.stdout.flush()

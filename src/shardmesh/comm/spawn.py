@@ -1,8 +1,6 @@
 """Running a function on local ranks."""
 
 import copy
-import importlib
-import io
 import operator
 import os
 import pickle
@@ -11,21 +9,18 @@ import socket
 import subprocess
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from types import ModuleType
 from typing import Any, Self, TypeVar
 
-import cloudpickle
 import psutil
 import torch.distributed as dist
 
 from shardmesh.comm import job, registry
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
+from shardmesh.comm.pickling import Failure, dumps
 from shardmesh.comm.transports.base import Members
 from shardmesh.comm.transports.simulated import Simulator
 from shardmesh.errors import CommunicationError, PeerLostError
@@ -127,49 +122,12 @@ def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: Co
     return [results[rank] for rank in ranks]
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        """Also names modules of a class of their own, such as `torch.backends.cudnn`, which cloudpickle refuses."""
-        if isinstance(obj, ModuleType) and type(obj) is not ModuleType and obj.__name__ in sys.modules:
-            return importlib.import_module, (obj.__name__,)
-        return super().reducer_override(obj)
-
-
 def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...], backend: str | None, config: Any) -> bytes:
     try:
-        _Pickler(pickled := io.BytesIO()).dump((fn, args, backend, config, registry.added_backends()))
-        return pickled.getvalue()
+        return dumps((fn, args, backend, config, registry.added_backends()))
     except Exception as error:
         error.add_note("spawn pickles its function and arguments. Make what cannot be pickled inside the function.")
         raise
-
-
-class RankTraceback(Exception):
-    """The traceback of an exception in another process."""
-
-
-@dataclass
-class Failure:
-    """An exception on its way from a rank to the caller of `spawn`."""
-
-    pickled: bytes
-    summary: str
-    trace: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        pickled = b""
-        with suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        return cls(pickled, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
-
-    def rebuild(self, rank: int) -> BaseException:
-        try:
-            error = pickle.loads(self.pickled)
-        except Exception:
-            error = RuntimeError(self.summary)
-        error.__cause__ = RankTraceback(f"on rank {rank}\n{self.trace.rstrip()}")
-        return error
 
 
 class Processes:

@@ -29,8 +29,8 @@ from shardmesh.comm.transports.shm.native import (
 from shardmesh.comm.transports.shm.views import transfer
 
 # The shared segment starts with the bell, a futex whose lowest bit says that someone sleeps. Then come the time until
-# which the cores count as contested, and each rank's last core.
-CONTESTED_UNTIL, CORES = 64, 128
+# which the cores count as contested, the end of the last slow yield, and each rank's last core.
+CONTESTED_UNTIL, LAST_DELAY, CORES = 64, 72, 128
 SLOT_HEADER = 16
 SLOT_BYTES = 2**20
 SLOT_STRIDE = SLOT_BYTES + 4096 + 256
@@ -80,6 +80,18 @@ def _reached(flags: int, count: int, value: int) -> bool:
 
 
 @inline
+def _yield(segment: int, now: int) -> None:
+    """Gives way. One slow return may be a hiccup; a second right after it shows that strangers want the cores."""
+    sched_yield()
+    end, last_delay = _now(), words(segment + LAST_DELAY)
+    if end - now > _SLOW_YIELD_NS:
+        if 0 <= now - last_delay[0] < _SLOW_YIELD_NS:
+            end += _CONTESTED_NS
+            words(segment + CONTESTED_UNTIL)[0] = end
+        last_delay[0] = max(last_delay[0], end)
+
+
+@inline
 def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: int) -> bool:
     """Whether `count` flags reached `value`, within the manner's patience and one nap."""
     start = spins = 0
@@ -99,9 +111,7 @@ def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: i
                     _nap(segment, flags, count, value)
                 return _reached(flags, count, value)
             if give_way:
-                sched_yield()
-                if _now() - now > _SLOW_YIELD_NS:
-                    words(segment + CONTESTED_UNTIL)[0] = _now() + _CONTESTED_NS
+                _yield(segment, now)
         else:
             pause(0)
     return True

@@ -3,7 +3,8 @@
 import ctypes
 import platform
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import numba
 import xxhash
 from llvmlite import binding, ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -24,13 +27,20 @@ def address_of(items: "array[int]") -> int:
     return items.buffer_info()[0]
 
 
-def inline(fn: Callable[..., Any]) -> Any:
-    """Makes `fn` callable from compiled code, even where NUMBA_DISABLE_JIT is set."""
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT, set to debug other code, must not apply: atomics have no meaning in the interpreter."""
     disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
     try:
-        return numba.njit(fn, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+        yield
     finally:
         numba.config.DISABLE_JIT = disabled
+
+
+@_jit_enabled()
+def inline(fn: Callable[..., Any]) -> Any:
+    """Makes `fn` callable from compiled code."""
+    return numba.njit(fn, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
 
 
 def compiled(arguments: int) -> Callable[[Callable[..., Any]], Any]:
@@ -40,6 +50,7 @@ def compiled(arguments: int) -> Callable[[Callable[..., Any]], Any]:
     """
     signature = types.int64(*[types.int64] * arguments)
 
+    @_jit_enabled()
     def decorate(fn: Callable[..., Any]) -> Any:
         fn.__qualname__ += f"_{_SOURCES}"  # This names the cached file. Numba would notice changes to one source only.
         try:
@@ -59,7 +70,7 @@ def primitive(returns: Any = types.int64) -> Callable[[Callable[..., Any]], Any]
                 result = emit(builder, *cgutils.unpack_tuple(builder, values[0]))
                 return context.get_dummy_value() if returns is types.void else result
 
-            return returns(types.UniTuple(types.int64, len(arguments))), generate
+            return returns(UniTuple(types.int64, len(arguments))), generate
 
         typer.__name__ = emit.__name__
         return intrinsic(typer)
@@ -91,7 +102,7 @@ def call(builder: Any, address: Any, *arguments: Any) -> Any:
     return builder.call(pointer(builder, address, ir.FunctionType(I64, [I64] * len(arguments))), arguments)
 
 
-@primitive(types.CPointer(types.int64))
+@primitive(CPointer(types.int64))
 def words(builder: Any, address: Any) -> Any:
     """The memory at `address`, to be indexed as 64-bit integers."""
     return pointer(builder, address)

@@ -291,7 +291,7 @@ class ShmTransport(Transport):
             return [json.loads(item) for item in self._gather(Call(call.text), json.dumps(value).encode())]
 
         segment = share(self.rank, nbytes, exchange)
-        return segment and segment.tensor
+        return None if segment is None else segment.tensor
 
     def close(self, error: CommunicationError | None) -> None:
         segment, self._error = self._open(), error or self._error

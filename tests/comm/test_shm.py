@@ -1,0 +1,244 @@
+"""What is particular to shared memory: shortcuts, views, limits, and the machine around it."""
+
+import ctypes
+import gc
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import shardmesh as sm
+from benchmarks import stress
+from shardmesh.comm.channel import Channel
+from tests.comm.test_conformance import data, everyone, same
+
+
+@pytest.mark.parametrize("backend", ["shm", "simulated"])
+def test_half_precision_accumulates_in_float32(ranks, backend):
+    def run(world):
+        for length in (4, 40_000):
+            x = torch.full((length,), [256, 1, -256, 0.5][world.rank], dtype=torch.bfloat16)
+            assert world.all_reduce(x).eq(1.5).all() and world.reduce_scatter(x).eq(1.5).all()
+            assert world.all_reduce(torch.full((length,), 60_000, dtype=torch.float16), "avg").eq(60_000).all()
+        for dtype in (torch.bfloat16, torch.float16):
+            parts = torch.randn(4, 5001, generator=torch.Generator().manual_seed(0)).to(dtype)
+            same(world.all_reduce(parts[world.rank]), sum(parts.float()).to(dtype))
+
+    ranks(run, 4, backend=backend)
+
+
+def test_a_repeated_call_takes_its_shortcut_and_leaks_nothing(ranks):
+    def run(world):
+        x, out, big, label = torch.ones(3), torch.ones(6), torch.ones(2**16), f"step {world.size}"
+        calls = [
+            lambda: world.all_reduce(x, label=label),
+            lambda: world.broadcast_(big, 1),
+            lambda: world.all_gather(x, out=out),
+            lambda: world.reduce_scatter(out, sm.ReduceOp.MAX, sizes=[1, 5]),
+        ]
+        for call in calls:
+            call()
+        before, plan, Channel.plan = [sys.getrefcount(item) for item in (x, out, big, label)], Channel.plan, None
+        try:
+            gc.collect()
+            blocks = sys.getallocatedblocks()
+            for number in range(2000):
+                if number < 4 and world.rank:
+                    time.sleep(0.1)  # The other rank's wait goes back to Python.
+                calls[number % 4]()
+            gc.collect()
+            assert sys.getallocatedblocks() - blocks < 400
+        finally:
+            Channel.plan = plan
+        assert [sys.getrefcount(item) for item in (x, out, big, label)] == before
+
+    ranks(run, 2, backend="shm")
+
+
+def test_shortcuts_tell_calls_apart(ranks):
+    def run(world):
+        parts = everyone(world, (4, 4))
+        x, total = parts[world.rank], sum(parts)
+        for _ in range(3):
+            for view in (lambda t: t, torch.t, torch.flatten, torch._neg_view, lambda t: t[:2], lambda t: t[::2]):
+                same(world.all_reduce(view(x)), view(total))
+            same(world.all_reduce(x.view(torch.int32)), sum(part.view(torch.int32) for part in parts))
+            same(world.all_reduce(torch.nn.Parameter(x), "max"), torch.maximum(*parts))
+            for dim in (0, 1, -1, -2):
+                same(world.all_gather(x, dim), torch.cat(parts, dim))
+            root = torch.tensor(0)
+            for value in (0, 1):
+                same(world.broadcast(x, root.fill_(value)), parts[value])
+            for offset in (32, 0, 16, 7):
+                base = torch.zeros(48)
+                base[offset : offset + 16] = x.flatten()
+                same(world.all_gather(base[offset : offset + 16], out=base[:32]), torch.cat(parts).flatten())
+            with torch.device("meta"):
+                same(world.all_reduce(x), total)
+                assert world.all_reduce(torch.empty(4, 4)).is_meta
+
+    ranks(run, 2, backend="shm")
+
+
+def test_threads_take_turns_on_one_group(ranks):
+    def run(world):
+        def work(_):
+            return all(world.all_reduce(torch.ones(5000)).eq(2).all() for _ in range(300))
+
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(work, range(3)))
+
+    ranks(run, 2, backend="shm")
+
+
+def strided(values, generator):
+    """A view with these values, whose dimensions lie in a random order with random gaps, and the memory under it."""
+    order = generator.sample(range(values.ndim), values.ndim)
+    steps = [generator.choice([1, 1, 2]) for _ in order]
+    base = torch.zeros([values.shape[dim] * step + generator.randrange(2) for dim, step in zip(order, steps)])
+    base = base.to(values.dtype)
+    view = base[tuple(slice(0, values.shape[dim] * step, step) for dim, step in zip(order, steps))]
+    return view.permute([order.index(dim) for dim in range(values.ndim)]).copy_(values), base
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_random_layouts(ranks, size):
+    def run(world):
+        shared, own = random.Random(0), random.Random(world.rank + 1)
+        for _ in range(120):
+            shape = [shared.choice([1, 2, 3, 7]) for _ in range(shared.randint(1, 3))]
+            shape[shared.randrange(len(shape))] = shared.choice([0, 5, 64, 9001])
+            dtype = shared.choice([torch.int8, torch.bfloat16, torch.float32, torch.complex128])
+            dim, other = shared.randrange(len(shape)), shared.randrange(len(shape))
+            parts = everyone(world, shape, dtype)
+            x, total = strided(parts[world.rank], own)[0], sum(parts)
+            for call, expected in [
+                (world.all_gather, torch.cat(parts, dim)),
+                (world.reduce_scatter, total.tensor_split(size, dim)[world.rank]),
+            ] * 2:
+                out, base = strided(torch.ones_like(expected), own)
+                same(call(x, dim=dim, out=out), expected)
+                assert (base != 0).sum() == (expected != 0).sum()
+            expected = torch.cat([part.tensor_split(size, dim)[world.rank] for part in parts], other)
+            same(world.all_to_all(x, dim, other), expected)
+            same(world.broadcast(x, 1), parts[1])
+            same(world.all_reduce_(x), total)
+
+    ranks(run, size, backend="shm")
+
+
+def peak_bytes():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 8 * 2**30, reason="needs 8 GiB of free memory")
+def test_gibibytes_need_no_more_memory(ranks):
+    """Over 2 GiB and 2**31 elements, and 1 GiB in pieces, within 64 MiB beyond the tensors themselves."""
+
+    def run(world):
+        x = torch.full((2**31 + 2**13,), world.rank + 1, dtype=torch.int8)
+        x[-1] = -5
+        with open("/proc/self/clear_refs", "w") as peak:
+            peak.write("5")
+        before = peak_bytes()
+        world.all_reduce_(x)
+        words = x[:-8].view(torch.int64)
+        assert x[-1] == -10 and x[-2] == 3 and words.min() == words.max() == 0x0303030303030303
+        whole, part = x[: 2**30].view(-1, 2**12), x[2**30 : 2**30 + 2**29].view(-1, 2**11)
+        world.reduce_scatter(whole, dim=1, out=part)
+        world.all_gather(part.add_(world.rank), 1, out=whole)
+        assert whole[-1, [0, -1]].tolist() == [6, 7]
+        world.broadcast_(x[: 2**31].view(-1, 2**12)[:, 2**11 :])
+        return peak_bytes() - before
+
+    assert max(ranks(run, 2, backend="shm")) < 64 * 2**20
+
+
+def test_an_asynchronous_call_ends_while_its_caller_computes(ranks):
+    def run(world):
+        x = torch.ones(2**20)
+        world.all_reduce_(x, async_op=True)
+        deadline = time.monotonic() + 30
+        while x[-1] != 2 and time.monotonic() < deadline:
+            pass
+        return x[-1].item()
+
+    assert ranks(run, 2, backend="shm") == [2, 2]
+
+
+def test_forgotten_groups_release_everything(ranks):
+    def run(world):
+        def held():
+            gc.collect()
+            with open("/proc/self/maps") as maps:
+                return psutil.Process().num_fds(), maps.read().count("memfd:shardmesh"), threading.active_count()
+
+        before = held()
+        for _ in range(200):
+            group = world.duplicate("forgotten")
+            buffer = group.shared_buffer(4096)
+            group.all_reduce(buffer)
+            assert group.all_reduce(torch.ones(1), async_op=True).wait() == 2
+        del group, buffer
+        deadline = time.monotonic() + 10
+        while any(now > then for now, then in zip(held(), before)):
+            assert time.monotonic() < deadline, (held(), before)
+
+    ranks(run, 2, backend="shm")
+
+
+@pytest.mark.parametrize(("size", "calls"), [(2, 4000), (3, 2000)])
+def test_stress(ranks, size, calls):
+    assert all(len(memory) == 10 for memory in ranks(stress.run, size, calls, size, backend="shm"))
+
+
+def test_eight_ranks_on_two_cores(ranks):
+    def run(world):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        world.barrier()
+        start = time.process_time()
+        for step in range(1000):
+            assert world.all_reduce(torch.tensor([step + world.rank])) == 8 * step + 28
+        return time.process_time() - start
+
+    assert max(ranks(run, 8, backend="shm")) < 1  # Spinning through its time slices would cost a rank many seconds.
+
+
+def test_a_rank_that_others_may_not_inspect():
+    def run(world):
+        if os.geteuid() == 0:
+            os.setuid(65534)  # The kernel refuses root nothing.
+        ctypes.CDLL(None).prctl(4, ctypes.c_ulong(world.rank != 0))  # PR_SET_DUMPABLE
+        pids = world.all_gather_object(os.getpid())
+        if world.rank:
+            with pytest.raises(PermissionError):
+                os.readlink(f"/proc/{pids[0]}/fd/0")
+        group = world.duplicate("again")
+        assert group.all_reduce(data(world.rank, (300_000,))).equal(sum(everyone(world, (300_000,))))
+        return group.backend, group.shared_buffer(8) is not None
+
+    assert sm.spawn(run, 3, backend="shm") == [("shm", True)] * 3
+
+
+LOCKED_DOWN = """
+mount -t tmpfs -o size=64k tmpfs /dev/shm && mount --bind -o ro "$1" "$1" && mount -t tmpfs -o ro tmpfs "$2" || exit 77
+XDG_CACHE_HOME="$2" NUMBA_DISABLE_JIT=1 exec "$0" -c '
+import os, torch, shardmesh as sm
+assert sm.spawn(lambda world: world.all_reduce(torch.ones(2**24)).min().item(), 2, backend="shm") == [2, 2]
+assert not os.listdir("/dev/shm")'
+"""
+
+
+def test_a_tiny_dev_shm_and_nowhere_to_cache(tmp_path):
+    command = ["unshare", "--mount", "sh", "-c", LOCKED_DOWN, sys.executable, sm.__path__[0], tmp_path]
+    if subprocess.run([*command[:2], "true"], capture_output=True).returncode:
+        pytest.skip("needs the privilege to make a mount namespace")
+    assert subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": ""}).returncode == 0

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardmesh._torch.tensor import apply_directly
+
 # Multiplications below which oneDNN's fixed cost outweighs its speed. Reading the weight counts as a few more rows.
 _WORTHWHILE, _READING = 2**21, 7
 
@@ -35,7 +37,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and not torch.is_autocast_enabled("cpu")
     ):
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
+    return _apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,3 +66,6 @@ class _Linear(torch.autograd.Function):
                 for_weight = linear(columns, rows.t()).t() if ctx.transposed else linear(rows.t(), columns)
             for_x = None if weight is None else linear(grad, weight.t())
         return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+
+
+_apply = apply_directly(_Linear)

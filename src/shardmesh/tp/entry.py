@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.layout import DeviceMesh
 from shardmesh.tensor.keeper import map_tensors
 from shardmesh.tp import modules, replicas
@@ -49,6 +50,7 @@ class Entry(Forward):
             return result
         return map_tensors(self._leave, result)
 
+    @hide_from_compiler
     def agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether there was a tensor to compare. If not, the batch is hidden from us, and the layers must check."""
         count, training = _registrations().count, self.module.training
@@ -69,6 +71,7 @@ class Entry(Forward):
                     if "forward" not in vars(layer) and isinstance(layer, nn.Linear):
                         Row(layer, self.mesh, part)
 
+    @hide_from_compiler
     def _leave(self, x: Any) -> Tensor:
         if not self.is_local(x):
             return x

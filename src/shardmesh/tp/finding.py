@@ -5,7 +5,7 @@ A wrong guess here costs speed and never correctness, since what lies between sp
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -13,7 +13,6 @@ from torch import nn
 from shardmesh.layout import Shard
 from shardmesh.tp.modules import (
     base_of,
-    calls_custom_function,
     features,
     head_count,
     is_embedding,
@@ -76,8 +75,7 @@ def find_blocks(model: nn.Module, ranks: int) -> list[Block]:
             elif name not in taken:
                 free.append(_Projection(name, child, module))
         while block := _attention(free, module, ranks) or _mlp(free, module, ranks):
-            owners = {module, *(p.owner for p in free if p.name in block)}
-            blocks.append(_gathered(block) if any(map(calls_custom_function, owners)) else block)
+            blocks.append(block)
             free = [p for p in free if p.name not in block]
         return [p for p in free if p.owner is module]
 
@@ -87,12 +85,6 @@ def find_blocks(model: nn.Module, ranks: int) -> list[Block]:
 
 def by_heads(heads: int, ranks: int) -> tuple[int, ...]:
     return Shard(0).cut(heads, ranks)[0]
-
-
-def _gathered(block: Block) -> Block:
-    """The same split of the weights, with whole tensors between the layers."""
-    gather = {"style": "colwise_gather_output", "note": "a custom autograd.Function needs whole tensors"}
-    return {name: replace(split, **gather) if "colwise" in split.style else split for name, split in block.items()}
 
 
 def _children(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

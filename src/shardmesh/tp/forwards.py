@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from shardmesh._torch.linear import linear
-from shardmesh._torch.tensor import version
+from shardmesh._torch.tensor import hide_from_compiler, version
 from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
 from shardmesh.tensor import DTensor, shard_as, wrap
 from shardmesh.tensor.routes import Route, route, share
@@ -54,6 +54,7 @@ class Forward:
         functools.update_wrapper(self, self.own, updated=())  # type: ignore[arg-type]  # generate reads the signature
         setattr(module, method, self)
 
+    @hide_from_compiler
     def check(self, x: Any, weight: Tensor) -> None:
         """A layer that runs outside a parallelized model's forward answers for its own input."""
         if thread.checked is not self.mesh and not isinstance(x, DTensor) and not _autograd.is_bw:
@@ -115,6 +116,7 @@ class Column(_Linear):
     def prepare(self, shape: torch.Size, split: Shard) -> None:
         self.result = Layout(self.mesh, [split], (*shape[:-1], self.outputs))
 
+    @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x, weight, bias = first(args, kwargs), self.module.weight, self.module.bias
         self.check(x, weight)  # type: ignore[arg-type]
@@ -158,6 +160,7 @@ class Row(_Linear):
         self.result = by_sequence(self.mesh, partial.shape) if self.scatter else None
         self.reduce = route(partial, self.result or partial.replicated)
 
+    @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x, weight, bias = first(args, kwargs), self.module.weight, self.module.bias
         self.check(x, weight)  # type: ignore[arg-type]
@@ -172,6 +175,7 @@ class Row(_Linear):
 class Embedding(Forward):
     """Each rank looks up its part of the table, and the result is a plain tensor."""
 
+    @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.check(first(args, kwargs), self.module.weight)  # type: ignore[arg-type]
         return self.whole(self.own(*args, **kwargs))
@@ -197,6 +201,7 @@ class Experts(Forward):
         # LoRA on a stack is a parametrization, which changes the module's class and its parameters' names.
         self.cls, self.stacks = type(module), list(dict(module.named_parameters()))
 
+    @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stacks = {name: getattr(self.module, name) for name in self.stacks}
         if not all(map(self.is_local, stacks.values())):

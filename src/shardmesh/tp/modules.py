@@ -1,10 +1,9 @@
 """Recognises modules by their attributes, so that transformers and PEFT need not be imported."""
 
-import inspect
 import re
 from collections.abc import Iterator
 
-from torch import autograd, nn
+from torch import nn
 
 _HEAD_COUNT = re.compile(r"(n|num)?_?(attention_|attn_|query_|q_)?heads?|nh|h", re.IGNORECASE)
 _HEAD_WIDTH = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_(head|k)|key_value_proj_dim|hd")
@@ -81,15 +80,3 @@ def head_count(module: nn.Module, width: int) -> int | None:
                 if pattern.fullmatch(key) and width % number == 0:
                     return number if pattern is _HEAD_COUNT else width // number
     return None
-
-
-def calls_custom_function(module: nn.Module) -> bool:
-    """Whether the forward of `module`, or of a child with no children, names a custom `autograd.Function`."""
-    for part in (module, *(child for child in module.children() if next(child.children(), None) is None)):
-        forward = inspect.unwrap(type(part).forward)
-        for name in forward.__code__.co_names if inspect.isfunction(forward) else ():
-            value = vars(part).get(name, forward.__globals__.get(name))
-            owner = value.__self__ if inspect.ismethod(value) else value
-            if isinstance(owner, type) and issubclass(owner, autograd.Function):
-                return True
-    return False

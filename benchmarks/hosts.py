@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import shardmesh as sm
 from benchmarks import harness, namespaces
@@ -15,18 +16,27 @@ SIZES = (16, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 
 
+def torch_call(operation: str, whole: Tensor, part: Tensor, group: dist.ProcessGroup | None) -> Callable[[], object]:
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    return {
+        "all_reduce": lambda: dist.all_reduce(whole, group=group),
+        "all_gather": lambda: gather(whole, part, group=group),
+        "reduce_scatter": lambda: scatter(part, whole, group=group),
+        "broadcast": lambda: dist.broadcast(whole, 0, group=group),
+    }[operation]
+
+
 def contenders(world: sm.Group, operation: str, nbytes: int) -> dict[str, Callable[[], object]]:
     """`nbytes` is the size of the whole tensor. Both sides write in place, or to an output that exists."""
     whole, part = torch.zeros(nbytes // 4), torch.zeros(nbytes // 4 // world.size)
-    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    ours, theirs = {
-        "all_reduce": (lambda: world.all_reduce_(whole), lambda: dist.all_reduce(whole)),
-        "all_gather": (lambda: world.all_gather(part, out=whole), lambda: gather(whole, part)),
-        "reduce_scatter": (lambda: world.reduce_scatter(whole, out=part), lambda: scatter(part, whole)),
-        "broadcast": (lambda: world.broadcast_(whole), lambda: dist.broadcast(whole, 0)),
+    ours = {
+        "all_reduce": lambda: world.all_reduce_(whole),
+        "all_gather": lambda: world.all_gather(part, out=whole),
+        "reduce_scatter": lambda: world.reduce_scatter(whole, out=part),
+        "broadcast": lambda: world.broadcast_(whole),
     }[operation]
-    return {"ours": ours, "gloo": theirs}
+    return {"ours": ours, "gloo": torch_call(operation, whole, part, None)}
 
 
 def measure(options: argparse.Namespace) -> None:
@@ -35,7 +45,7 @@ def measure(options: argparse.Namespace) -> None:
     rows = []
     for operation in options.operations:
         for nbytes in options.sizes:
-            calls = max(1, min(20, (4 << 20) // nbytes))
+            calls = max(1, min(20, (16 << 20) // nbytes))
             times = harness.interleave(
                 contenders(world, operation, nbytes), rounds=options.rounds, calls=calls, sync=world.barrier
             )

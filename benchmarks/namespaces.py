@@ -31,7 +31,9 @@ def two_hosts(rate: str | None = None) -> Iterator[list[list[str]]]:
         holders = []
         for _ in ADDRESSES:
             command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-            holders.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
+            holders.append(
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            )
             holders[-1].stdout.readline()
         hosts = [["nsenter", "--target", str(holder.pid), "--net"] for holder in holders]
         commands = [(hosts[0], f"ip link add name {INTERFACE} type veth peer name {INTERFACE} netns {holders[1].pid}")]
@@ -51,7 +53,9 @@ def torchrun(
     """Runs a job as a user would on real hosts, and raises if it fails."""
     common = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(hosts)}"]
     common += [f"--nproc-per-node={ranks_per_host}", f"--master-addr={ADDRESSES[0]}", "--master-port=29500"]
-    agents = [subprocess.Popen([*host, *common, f"--node-rank={i}", *arguments], env=env) for i, host in enumerate(hosts)]
+    agents = [
+        subprocess.Popen([*host, *common, f"--node-rank={i}", *arguments], env=env) for i, host in enumerate(hosts)
+    ]
     try:
         while None in (codes := [agent.poll() for agent in agents]) and not any(codes):
             time.sleep(0.1)

@@ -101,7 +101,8 @@ class ProcessGroup(PythonProcessGroup):
             return self._run(
                 opts, outputs, lambda: _fill(parts, [self._bitwise(op, self.group.all_to_all, x) for x in wholes])
             )
-        return self._run(opts, outputs, lambda: self.group.reduce_scatter(wholes, _OPS[op], out=parts))
+        source, target = _unlisted(wholes), _unlisted(parts)
+        return self._run(opts, outputs, lambda: self.group.reduce_scatter(source, _OPS[op], out=target))
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _Op.SUM) -> Work:
         (out,), parts = _data(outputs), _data(inputs[0])
@@ -141,7 +142,7 @@ class ProcessGroup(PythonProcessGroup):
         if not all(x.is_contiguous() for x in wholes):
             return self._run(opts, outputs, lambda: _fill(wholes, self.group.all_gather(parts)))
         views = [x.view(shape) for x, shape in zip(wholes, shapes)]
-        return self._run(opts, outputs, lambda: self.group.all_gather(parts, out=views))
+        return self._run(opts, outputs, lambda: self.group.all_gather(_unlisted(parts), out=_unlisted(views)))
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         xs, lists = _data(inputs), [_data(parts) for parts in outputs]

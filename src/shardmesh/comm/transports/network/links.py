@@ -20,14 +20,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.comm.transports.base import Members
+from shardmesh.comm.transports.base import Members, Tensors
 from shardmesh.comm.transports.network.connect import Connections
 
-INLINE = 128 << 10
-"""The most bytes that travel with a header."""
+Body = bytes | Tensor
+"""Bytes that have arrived."""
 
+_INLINE = 2 << 20
+"""The bytes that may travel with headers, shared among a group's links. Copying them costs less than a round trip."""
 _HEADER = struct.Struct("<qqqq")  # Kind, messages received so far, a number, the length of the body.
 _FOREVER = timedelta(days=36500)
+
+
+# Unlike `ctypes.memmove` this keeps the GIL, which can take longer to get back than a message takes to copy.
+_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+def empty(nbytes: int) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def pack(tensors: Tensors, address: int) -> None:
+    for x in tensors:
+        _move(address, x.data_ptr(), x.nbytes)
+        address += x.nbytes
+
+
+def unpack(body: Body, tensors: Tensors) -> None:
+    address = body.data_ptr() if isinstance(body, Tensor) else ctypes.cast(body, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    for x in tensors:
+        _move(x.data_ptr(), address, x.nbytes)
+        address += x.nbytes
 
 
 class Tag(IntEnum):
@@ -60,8 +85,8 @@ class Link:
 
     def __init__(self, links: "Links", gloo: Any, peer: int) -> None:
         self.peer = peer
-        self.calls: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
-        self.mail: SimpleQueue[bytes | Tensor | None] = SimpleQueue()
+        self.calls: SimpleQueue[tuple[int, Body] | None] = SimpleQueue()
+        self.mail: SimpleQueue[Body | None] = SimpleQueue()
         self.answer: int | None = None
         self.disputes: dict[int, str] = {}
         self.finished: int | None = None
@@ -72,7 +97,7 @@ class Link:
         self._sent = self._received = 0
         self._unconfirmed: deque[Any] = deque()  # Gloo stalls the connection if a pending send is freed.
         self._said_farewell = False
-        self._inbox = torch.empty(_HEADER.size + INLINE, dtype=torch.uint8, device="cpu")
+        self._inbox = empty(_HEADER.size + links.inline)
         self._listening = self.start("recv", self._inbox, Tag.HEADER)
         self.reader = threading.Thread(target=self._read, name=f"shardmesh link {peer}", daemon=True)
 
@@ -85,15 +110,19 @@ class Link:
         self._note_gone()
         return None
 
-    def post(self, kind: Kind, number: int = 0, body: bytes = b"") -> Any:
-        """Sends a message without waiting."""
+    def post(self, kind: Kind, number: int = 0, tensors: Tensors = (), text: str = "") -> Any:
+        """Sends a message without waiting. Its body is a copy of `tensors`, or else `text`."""
+        words = text.encode()
+        length = sum([x.nbytes for x in tensors]) + len(words)
+        message = empty(_HEADER.size + length)
+        pack(tensors, message.data_ptr() + _HEADER.size)
         with self._posting:
             if self._said_farewell:
                 return None
             self._said_farewell = kind is Kind.FAREWELL
-            message = bytearray(_HEADER.pack(kind, self._received, number, len(body)))
-            message += body
-            work = self.start("send", torch.frombuffer(message, dtype=torch.uint8), Tag.HEADER)
+            start = _HEADER.pack(kind, self._received, number, length) + words
+            _move(message.data_ptr(), start, len(start))
+            work = self.start("send", message, Tag.HEADER)
             if work is not None:
                 self._sent += 1
                 self._unconfirmed.append(work)
@@ -115,7 +144,11 @@ class Link:
                     work.wait(_FOREVER)
                     address = self._inbox.data_ptr()
                     kind, confirmed, number, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
-                    body = ctypes.string_at(address + _HEADER.size, length)
+                    body: Body
+                    if kind in (Kind.CALL, Kind.MAIL) and length > self._links.inline // 8:
+                        body, self._inbox = self._inbox[_HEADER.size :][:length], torch.empty_like(self._inbox)
+                    else:
+                        body = ctypes.string_at(address + _HEADER.size, length)
                     # Listening again before the message is acted on lets the peer's next one leave at once.
                     self._listening = self.start("recv", self._inbox, Tag.HEADER)
                     with self._posting:
@@ -128,13 +161,13 @@ class Link:
             self.calls.put(None)
             self.mail.put(None)
 
-    def _act(self, kind: int, number: int, body: bytes) -> None:
+    def _act(self, kind: int, number: int, body: Any) -> None:
         if kind == Kind.CALL:
             self.calls.put((number, body))
         elif kind == Kind.MAIL and number == len(body):
             self.mail.put(body)
         elif kind == Kind.MAIL:
-            data = torch.empty(number, dtype=torch.uint8, device="cpu")
+            data = empty(number)
             if (work := self.start("recv", data, Tag.MAIL)) is not None:
                 work.wait(_FOREVER)
                 self.mail.put(data)
@@ -147,19 +180,21 @@ class Link:
             self._links.disputed.add(number)
         else:
             self.cause, self.finished = json.loads(body), number
-            self.post(Kind.FAREWELL, self._links.finished, b"{}")  # Tells the peer that all it sent has arrived.
+            self.post(Kind.FAREWELL, self._links.finished, text="{}")  # Tells the peer that all it sent has arrived.
 
 
 class Links:
     """A link to each other member.
 
     Attributes:
+        inline: The most bytes that travel with one header.
         entered, finished: How many collectives this rank has begun and completed, which it tells its peers.
         departed: The links whose peers have gone, earliest first.
         disputed: The collectives at which some peer found that digests differ.
     """
 
     def __init__(self, members: Members) -> None:
+        self.inline = max(_INLINE // max(members.size, 4), 1 << 16)
         self.entered = self.finished = 0
         self.departed: list[Link] = []
         self.disputed: set[int] = set()
@@ -177,10 +212,10 @@ class Links:
             return
         self.closed = True
         for link in self.to.values():
-            link.post(Kind.FAREWELL, self.finished, json.dumps(cause).encode())
+            link.post(Kind.FAREWELL, self.finished, text=json.dumps(cause))
         if self._join(linger):
             for link in self.to.values():  # A wait that times out ends every connection, which wakes the readers.
-                if (work := link.start("recv", torch.empty(1, device="cpu"), Tag.NEVER)) is not None:
+                if (work := link.start("recv", empty(1), Tag.NEVER)) is not None:
                     with suppress(RuntimeError):
                         work.wait(timedelta(milliseconds=1))
             self._join(0.1)

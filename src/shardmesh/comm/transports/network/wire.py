@@ -1,6 +1,5 @@
 """Checked exchanges between ranks, and whom to blame when one does not end."""
 
-import ctypes
 import time
 import weakref
 from collections import deque
@@ -9,14 +8,13 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import Call
 from shardmesh.comm.runtime import Worker
 from shardmesh.comm.transports.base import Members, Tensors, Transport
 from shardmesh.comm.transports.network.connect import patience
-from shardmesh.comm.transports.network.links import INLINE, Kind, Link, Links, Tag
+from shardmesh.comm.transports.network.links import Kind, Link, Links, Tag, empty, pack, unpack
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError, PeerLostError
 
 T = TypeVar("T")
@@ -63,11 +61,11 @@ class Wire(Transport):
         links, digest = self._links.to, self._call.digest
         sends: list[tuple[int, Any]] = []
         for peer in peers:
-            small, large, inline = _sort(outgoing.get(peer, ()))
-            packed = b"".join([ctypes.string_at(x.data_ptr(), x.nbytes) for x in small])
-            links[peer].post(Kind.CALL, digest, packed if inline else b"")
-            if packed and not inline:
-                large.append(torch.frombuffer(bytearray(packed), dtype=torch.uint8))
+            small, large, inline = self._sort(outgoing.get(peer, ()))
+            links[peer].post(Kind.CALL, digest, small if inline else ())
+            if not inline:
+                large.append(empty(sum(x.nbytes for x in small)))
+                pack(small, large[-1].data_ptr())
             sends += [(peer, links[peer].start("send", x, Tag.COLLECTIVE)) for x in large]
         started, bodies = time.monotonic(), {}
         for peer in peers:
@@ -77,23 +75,30 @@ class Wire(Transport):
         self._all_arrived = True
         receives, packets = [], []
         for peer, tensors in incoming.items():
-            small, large, inline = _sort(tensors)
-            packet: Any = bodies[peer]
-            if small and not inline:
-                packet = bytearray(sum(x.nbytes for x in small))
-                large.append(torch.frombuffer(packet, dtype=torch.uint8))
-            packets.append((packet, small))
+            small, large, inline = self._sort(tensors)
+            if not inline:
+                large.append(empty(sum(x.nbytes for x in small)))
+            packets.append((bodies[peer] if inline else large[-1], small))
             receives += [(peer, links[peer].start("recv", x, Tag.COLLECTIVE)) for x in large]
         if receives or sends:
             self._finish(receives + sends, Tag.COLLECTIVE, self.watch)
         for packet, small in packets:
-            _unpack(bytes(packet), small)
+            unpack(packet, small)
+
+    def _sort(self, tensors: Tensors) -> tuple[list[Tensor], list[Tensor], bool]:
+        """The tensors that share a packet, those that travel alone, and whether the packet rides with the header."""
+        sizes, inline = [x.nbytes for x in tensors], self._links.inline
+        if sum(sizes) <= inline:
+            return list(tensors), [], True
+        small = [x for x, size in zip(tensors, sizes) if size <= _SMALL]
+        large = [x for x, size in zip(tensors, sizes) if size > _SMALL]
+        return small, large, sum(size for size in sizes if size <= _SMALL) <= inline
 
     def send(self, tensor: Tensor, to: int) -> None:
-        link, inline = self._links.to[to], tensor.nbytes <= INLINE
+        link, inline = self._links.to[to], tensor.nbytes <= self._links.inline
         if link.gone is not None:
             raise self._blame(link)
-        works = [link.post(Kind.MAIL, tensor.nbytes, ctypes.string_at(tensor.data_ptr(), tensor.nbytes * inline))]
+        works = [link.post(Kind.MAIL, tensor.nbytes, [tensor] if inline else ())]
         if not inline:
             works.append(link.start("send", tensor, Tag.MAIL))
         # The peer's reader takes the message whatever its rank is doing. Once it has left, this process may exit.
@@ -101,7 +106,7 @@ class Wire(Transport):
 
     def recv(self, tensor: Tensor, source: int) -> None:
         data = self._take(self._links.to[source].mail, source, time.monotonic(), self._watcher(f"recv({source=})"))
-        ctypes.memmove(tensor.data_ptr(), data if isinstance(data, bytes) else data.data_ptr(), tensor.nbytes)
+        unpack(data, [tensor])
 
     def has_mail(self, source: int) -> bool | None:
         link = self._links.to[source]
@@ -205,7 +210,7 @@ class Wire(Transport):
         """The error for digests that differ. Every rank hears of the dispute, and answers with its own call."""
         links, watch = self._links.to, self._watcher(self._call.text)
         for link in links.values():
-            link.post(Kind.DISPUTE, self.sequence, self._call.text.encode())
+            link.post(Kind.DISPUTE, self.sequence, text=self._call.text)
         started = time.monotonic()
         while silent := [peer for peer, link in links.items() if self.sequence not in link.disputes]:
             waited = time.monotonic() - started
@@ -245,19 +250,3 @@ class Wire(Transport):
         self._links.to[peer].reader.join(_TICK)
         link = self._links.to[peer]
         return self.lost(peer) if link.gone is None else self._blame(link)
-
-
-def _sort(tensors: Tensors) -> tuple[list[Tensor], list[Tensor], bool]:
-    """The tensors that share a packet, those that travel alone, and whether the packet rides with the header."""
-    sizes = [x.nbytes for x in tensors]
-    limit = INLINE if sum(sizes) <= INLINE else _SMALL
-    small = [x for x, size in zip(tensors, sizes) if 0 < size <= limit]
-    large = [x for x, size in zip(tensors, sizes) if size > limit]
-    return small, large, sum(size for size in sizes if size <= limit) <= INLINE
-
-
-def _unpack(packet: bytes, tensors: Tensors) -> None:
-    start = 0
-    for x in tensors:
-        ctypes.memmove(x.data_ptr(), packet[start : start + x.nbytes], x.nbytes)
-        start += x.nbytes

@@ -61,6 +61,19 @@ def test_reductions_round_once_and_work_in_steps(ranks, hosts):
     ranks(run, 4, backend=None)
 
 
+def test_a_tensor_of_over_2_gib_crosses_with_no_copy(ranks):
+    def run(world):
+        x = torch.empty(2**31 + 9, dtype=torch.uint8)  # The root never touches most of its pages.
+        marks = x[:: 2**27]
+        marks.copy_(torch.arange(len(marks)) + 100 * world.rank)
+        before = psutil.Process().memory_info().rss
+        world.broadcast_(x)
+        assert psutil.Process().memory_info().rss - before < world.rank * x.nbytes + (64 << 20)
+        return marks.tolist()
+
+    assert ranks(run, 2, backend="gloo") == [list(range(17))] * 2
+
+
 @pytest.mark.parametrize("hosts", ["abc", "aab"])
 def test_closing_leaves_no_thread_or_socket(ranks, hosts):
     def run(world):

@@ -78,6 +78,42 @@ def test_ddp_reports_a_rank_that_went_another_way(world):
         dist.barrier() if world.rank else loss_of(model, 0, 0).backward()
 
 
+@torch_job(2)
+def test_functional_and_differentiable_collectives(world):
+    import torch.distributed._functional_collectives as functional
+    import torch.distributed.nn.functional as differentiable
+
+    group, parts = dist.group.WORLD, [torch.arange(4.0), torch.arange(4.0) * -3]
+    x, halves = parts[world.rank], [part.chunk(2)[world.rank] for part in parts]
+    assert_close(functional.all_reduce(x, "avg", group) + 0, sum(parts) / 2)
+    assert_close(functional.broadcast(x, 1, group) + 0, parts[1])
+    assert_close(functional.all_to_all_single(x, None, None, group) + 0, torch.cat(halves))
+    assert_close(torch.cat(functional.all_reduce_coalesced([x[:1], x[1:]], "sum", group)), sum(parts))
+    x = x.clone().requires_grad_()
+    (torch.cat(differentiable.all_gather(x, group)) * torch.arange(8)).sum().backward()
+    assert_close(x.grad, 2 * torch.arange(8.0).chunk(2)[world.rank])
+
+
+@torch_job(2)
+def test_ddp_with_a_sharded_optimizer_and_uneven_inputs(world):
+    from torch.distributed.algorithms.join import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, reference = DistributedDataParallel(build()), build()
+    loss_of(model, world.rank, 0).backward()
+    ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1).step()
+    with Join([model]):
+        for step in range(1, 2 + world.rank):
+            model.zero_grad()
+            loss_of(model, world.rank, step).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+    for step, active in enumerate([(0, 1), (0, 1), (1,)]):
+        reference.zero_grad()
+        (sum(loss_of(reference, rank, step) for rank in active) / 2).backward()
+        torch.optim.SGD(reference.parameters(), lr=0.1).step()
+    assert_close(list(model.parameters()), list(reference.parameters()))
+
+
 @torch_job(4)
 def test_fsdp2_dtensor_and_checkpoints(world):
     """One test, since each rank takes seconds to import these."""

@@ -1,5 +1,8 @@
 """The operations of `torch.distributed.ProcessGroup`, in terms of a `Group`."""
 
+# PyTorch's stubs overload each method, and name its parameters differently in each form.
+# mypy: disable-error-code="override, assignment"
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -64,8 +67,8 @@ class ProcessGroup(PythonProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = _Op.SUM) -> Work:
         tensors = _listed(tensors)
-        if tensors and tensors[0].is_sparse:
-            return self._run(opts, tensors, lambda: [self._all_reduce_sparse(x, opts) for x in tensors])
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            return self._run(opts, tensors, lambda: self._all_reduce_sparse(tensors[0], opts))
         xs = _data(tensors)
         op, inputs = _reduction(opts, xs)
         if op in _BITWISE:

@@ -111,8 +111,8 @@ class NcclTransport(Transport):
                     self._broadcast(run, root)
         for wholes, parts in _by_dtype(even):
             self._run("all_gather_single_coalesced", wholes, parts, options("Allgather"))
-        for runs, target in padded:
-            torch.cat(runs, out=target)
+        for trimmed, target in padded:
+            torch.cat(trimmed, out=target)
 
     def _broadcast(self, x: Tensor, root: int) -> None:
         if x.numel():
@@ -193,7 +193,7 @@ def _by_dtype(rows: Iterable[list[Tensor]]) -> list[list[list[Tensor]]]:
 
 def identify(device: torch.device) -> list[str]:
     """Names for a GPU, of which ranks that share it have at least one in common. MIG slices share a PCI address."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return [str(gpu.uuid), f"{segment.host_key()} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"]
 
 

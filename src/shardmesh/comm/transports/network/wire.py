@@ -182,7 +182,7 @@ class Wire(Transport):
         # A rank that died without a word may have finished first, but only if everyone had arrived.
         self._check_alive(started, awaited, () if self._all_arrived else links.departed)
         if self.expired(started):
-            raise self.timed_out(self._call.text, self._roll_call() or awaited)
+            raise self.timed_out(self._call.text, self._roll_call() or awaited or links.to)
 
     def _watcher(self, text: str) -> Watch:
         """The watch for a wait that depends on nobody but those whom it is for."""

@@ -24,6 +24,8 @@ from tests.tensor.parity import P, R, S, values, whole
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 STRIDE_DEPENDENT = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_"}
+# Elements in one sample. A few have millions, and would take longer than all the others together.
+LARGEST = 500_000
 VERDICTS = ("right", "refused", "wrong", "hung")
 
 
@@ -112,6 +114,7 @@ def check(op, limit=None):
     """The verdict on one entry, from all its samples or a seeded choice of them."""
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", torch.float64, requires_grad=op.supports_autograd))
+    samples = [s for s in samples if sum(x.numel() for x in tensors_in([s.input, s.args], {})) <= LARGEST]
     if limit and len(samples) > limit:
         samples = random.Random(0).sample(samples, limit)
     cases = []

@@ -81,6 +81,8 @@ WRITES = [
     "x.view(4, 7).T[3].add_(1)",
     "x.t().reshape(-1).zero_()",
     "x.t().contiguous().zero_()",
+    "z = x[:3].t().sin() * 1; z.t().view(-1)[:5].zero_(); z.reshape(-1).zero_(); y[:3] = z.t()",
+    "z = x.t() + y.t(); z.t().contiguous().add_(1); z.t().flatten().mul_(2); y.copy_(z.t())",
     "x.contiguous().to(x.dtype).add_(1)",
     "x.narrow(0, 1, 5).unfold(0, 2, 3).mul_(3)",
     "row = x[4]; x.mul_(2); y.add_(row)",
@@ -133,7 +135,7 @@ def test_random_values_are_those_of_one_process(ranks, size):
     def draws(x):
         filled = x.clone().normal_(), x.clone().t().uniform_(), nn.init.kaiming_uniform_(x.clone())
         started = nn.init.trunc_normal_(x.clone()), nn.init.orthogonal_(x.clone()), nn.init.xavier_normal_(x.clone())
-        dropped = F.dropout(x, 0.4), F.dropout(x.t(), 0.4), F.dropout1d(x), F.dropout(x.clone(), inplace=True)
+        dropped = F.dropout(x, 0.4), F.dropout(x[:3].t().cos(), 0.4), F.dropout1d(x), F.dropout(x.clone(), inplace=True)
         chosen = torch.bernoulli(x.sigmoid()), torch.multinomial(x.abs(), 2), torch.randint_like(x, 9)
         own = x.clone().exponential_(generator=torch.Generator().manual_seed(3))
         return [whole(y) for y in (*filled, *started, *dropped, *chosen, own, torch.randn_like(x), torch.rand(3))]

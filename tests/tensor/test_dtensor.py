@@ -220,6 +220,7 @@ def test_mistakes_get_errors_with_the_numbers(mesh):
         "Dimension out of range": lambda: x.sum(2),
         "only for real scalar outputs": lambda: x.clone().requires_grad_().backward(),
         "cannot be pickled": lambda: pickle.dumps(x),
+        "no one address.*sm.export": x.data_ptr,
         "one on each rank": lambda: x.set_(values(3)),
     }
     for message, mistake in mistakes.items():

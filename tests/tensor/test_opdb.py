@@ -11,6 +11,6 @@ def test_operator_database(part):
     from tests.tensor import opdb  # Importing it takes seconds, which collection should not.
 
     entries = opdb.entries()
-    names = random.Random(0).sample(sorted(set(entries) - {"grid_sampler_3d"}), 120)[part::4]  # That one is slow.
+    names = random.Random(0).sample(sorted(entries), 120)[part::4]
     outcomes = {name: opdb.check(entries[name], limit=3) for name in names}
     assert {name: outcome.detail for name, outcome in outcomes.items() if outcome.verdict != "right"} == {}

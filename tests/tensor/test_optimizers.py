@@ -191,12 +191,12 @@ def test_a_keeper_hears_of_every_use_and_of_each_write_once(ranks):
 def test_assigning_data_of_a_kept_tensor_copies_and_frees_its_aliases(ranks):
     def run(world):
         (p, *_), (original, *_) = parameters(keeper=Keeper())
-        address, backup = p.data_ptr(), p.data
+        address, backup = p.to_local().data_ptr(), p.data
         p.data = values(7, 5, seed=8)
         assert_close(p.full_tensor(), values(7, 5, seed=8))
         p.data = backup
         assert_close(p.full_tensor(), original)
-        assert p.data_ptr() == address
+        assert p.to_local().data_ptr() == address
         with pytest.raises(RuntimeError, match="before sharding"):
             p.data = p.data.float()
 

@@ -13,8 +13,6 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_for
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
 
-_make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
-_STRIDED = torch.strided
 _APPLY = vars(torch._C._FunctionBase)["apply"]
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -37,11 +35,18 @@ HAS_COMPATIBLE_TYPE = torch._has_compatible_shallow_copy_type
 VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
-def make_wrapper(cls: type[T], shape: torch.Size, like: Tensor) -> T:
-    """A tensor with no memory, and the dtype, device and `requires_grad` of `like`. Keywords would be slower."""
-    return _make_wrapper_subclass(
-        cls, shape, None, None, None, like.dtype, _STRIDED, like.device, False, like.requires_grad
-    )
+def wrapping(cls: type[T]) -> Callable[[Tensor, Any], T]:
+    """Makes the function that wraps a shard. It runs for every result, so it is one frame and uses no keywords."""
+    make, strided = Tensor._make_wrapper_subclass, torch.strided  # type: ignore[attr-defined]
+
+    @hide_from_compiler
+    def wrap(local: Tensor, layout: Any) -> T:
+        """The DTensor with this shard. Nothing is checked, sent or recorded by autograd."""
+        x = make(cls, layout.shape, None, None, None, local.dtype, strided, local.device, False, local.requires_grad)
+        x.__dict__ = {"_local": local, "sharding": layout}
+        return x
+
+    return wrap
 
 
 def hide_from_compiler(fn: F) -> F:

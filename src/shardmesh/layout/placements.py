@@ -107,7 +107,7 @@ class Shard(Placement):
         """How a dimension of this length falls to this many ranks."""
         stretches = _apportion(length, self.segments) if self.segments else (length,)
         sizes = self.sizes or (1,) * ranks
-        rows = sizes if isinstance(sizes[0], tuple) else (sizes,) * len(stretches)
+        rows: Any = sizes if isinstance(sizes[0], tuple) else (sizes,) * len(stretches)
         if any(len(row) != ranks for row in rows):
             raise ValueError(f"{self} does not fit a mesh axis of {ranks} ranks: give one size for each rank.")
         return tuple(_apportion(stretch, row) for stretch, row in zip(stretches, rows))

@@ -63,9 +63,11 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
                     raise _Kept
                 layout = value.sharding
                 key.append(layout)
-                value = value._local
                 if exact:
-                    key.append(value.dtype)
+                    key.append(value._local.dtype)
+                elif value._strides:
+                    key.append(value._strides)
+                value = value._local
             elif kind is int or kind is float:
                 # Multiplying by infinity or dividing by zero is not linear, which is all that most rules ask.
                 key.append(value if exact else 0 < abs(value) < inf)
@@ -127,7 +129,7 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
     elif kind is bool:
         key += (bool, value)
     elif isinstance(value, Tensor):
-        key += (Tensor, value.shape, value.dtype)
+        key += (Tensor, value.shape, value.dtype, exact or _strides(value))
     elif isinstance(value, numbers.Real):
         return _describe(int(value) if isinstance(value, numbers.Integral) else float(value), key, exact)
     else:
@@ -135,10 +137,15 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
     return value
 
 
+def _strides(plain: Tensor) -> tuple[int, ...] | None:
+    return plain.stride() if plain.layout is torch.strided else None
+
+
 def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
     found: list[tuple[Slot, Tensor]] = []
     described, named = list(args), dict(kwargs)
-    for place, value in (*enumerate(args), *kwargs.items()):
+    places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    for place, value in places:
         if isinstance(value, Tensor):
             found.append(((place, None), value))
         elif isinstance(value, list | tuple):
@@ -150,6 +157,8 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
     for slot, x in found:
         layout = x.sharding.on(mesh) if type(x) is DTensor else Layout.whole(mesh, x.shape)
         operands.append(Operand(slot, layout, x.dtype, type(x) is not DTensor))
+        if type(slot[0]) is int and slot[1] is None and not op.exact:
+            operands[-1].strides = x._strides if type(x) is DTensor else _strides(x)
         put(described, named, slot, operands[-1])
     if kwargs.get("out") is not None:
         return Composite(lambda *args, out, **kwargs: _fill(out, op.func(*args, **kwargs)))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from shardmesh._torch import tensor as private
-from shardmesh._torch.tensor import is_alias, make_wrapper
+from shardmesh._torch.tensor import is_alias
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate
 from shardmesh.tensor.keeper import Keeper
 from shardmesh.tensor.partials import enter_partial, leave_partial
@@ -148,11 +148,11 @@ class DTensor(Tensor):
         if self._strides:
             return torch.empty_strided(self.shape, self._strides, dtype=self.dtype, device=device)
         if not self._local.is_contiguous():
-            order = sorted(range(self.ndim), key=lambda dim: -self._local.stride(dim))
+            order = sorted(range(self.ndim), key=lambda dim: -self._local.stride()[dim])
             return torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         grad = ", requires_grad=True" if self.requires_grad else ""
         device = "" if self.is_cpu else f", device='{self.device}'"
         values = f", value={self._local.item()}" if self._prints_value() else ""
@@ -263,13 +263,7 @@ private.allow_foreach(DTensor)
 private.intercept_orthogonalisation(DTensor)
 
 
-@private.hide_from_compiler
-def wrap(local: Tensor, layout: Layout) -> DTensor:
-    """The DTensor with this shard. Nothing is checked, sent or recorded by autograd."""
-    x = make_wrapper(DTensor, layout.shape, local)
-    x._local = local
-    x.sharding = layout
-    return x
+wrap: Callable[[Tensor, Layout], DTensor] = private.wrapping(DTensor)
 
 
 def mirror(x: DTensor) -> DTensor:

@@ -42,6 +42,6 @@ def bridged(apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _with_history(y: DTensor) -> DTensor:
-    if on_wrapper(Tensor.grad_fn.__get__, y) is None:  # type: ignore[attr-defined]
+    if on_wrapper(Tensor.grad_fn.__get__, y) is None:  # type: ignore[union-attr]
         return y
     return wrap(apply_directly(_Unwrap)(y), y.sharding)

@@ -97,9 +97,11 @@ class Plan:
             self.results = self.results or [self.layout_of(y) for y in result]
             return type(result)([wrap(self.trim(y, layout), layout) for y, layout in zip(result, self.results)])
         self.results = self.results or [self.layout_of(result)]
-        if len(self.shared) == len(self.moves) and not (self.pads or self.checked):
+        if len(self.shared) == len(self.moves) and not (self.pads or self.checked or self.solution.strides):
             self.direct = self.results[0]
-        return wrap(self.trim(result, self.results[0]), self.results[0])
+        result = wrap(self.trim(result, self.results[0]) if self.pads else result, self.results[0])
+        result._strides = self.solution.strides
+        return result
 
     def prepare(self, shards: list[Any], named: Kwargs) -> None:
         for x in self.checked:
@@ -168,7 +170,11 @@ class ViewPlan(Plan):
         source = shards[0]
         result = self.kernel(*shards, **named) if named else self.kernel(*shards)
         single = type(result) is not tuple
-        if single and not self.copied:
+        copied = self.copied
+        if self.solution.compacts and copies is False and not is_alias(result, source):
+            copied, source = self.operands, source.contiguous()
+            result = self.kernel(source, *shards[1:], **named)
+        if single and not copied:
             if copies and is_alias(result, source):
                 result = result.clone(memory_format=torch.contiguous_format)
             elif result is source and self.results[0] is x.sharding:
@@ -176,7 +182,7 @@ class ViewPlan(Plan):
             view = wrap(result, self.results[0])
             view._strides = outcome[0]
             return view
-        keeper = Snapshot(x, source, self.targets[self.operands[0]]) if self.copied and not copies else None
+        keeper = Snapshot(x, source, self.targets[self.operands[0]]) if copied and not copies else None
         views = tuple(map(wrap, [result] if single else result, self.results))
         for view, view_strides in zip(views, outcome):
             view._keeper, view._strides = keeper, view_strides
@@ -184,13 +190,14 @@ class ViewPlan(Plan):
 
     def predict(self, x: DTensor, strides: tuple[int, ...] | None) -> tuple[list[Any], bool | None]:
         """The strides of each result in one process, and whether it is a copy."""
+        unknown = False if self.name == "view" else None
         if strides == ():
-            return [()] * len(self.results), None
+            return [()] * len(self.results), unknown
         whole = x.stand_in()
         try:
             results = tensors_in([self.solution.view(whole)], {})  # type: ignore[misc]
-        except RuntimeError:  # `view` of strides that it cannot merge. They may be a wrong guess, so the shard decides.
-            return [()], None
+        except RuntimeError:  # `view` of strides that it cannot merge. They may be a wrong guess.
+            return [()], unknown
         return [y.stride() for y in results], bool(results) and not is_alias(results[0], whole)
 
 

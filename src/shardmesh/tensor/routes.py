@@ -73,7 +73,7 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.route.reverse(grad, f"backward of {ctx.label}"), None, None
+        return ctx.route.reverse(grad.to_dense() if grad.is_sparse else grad, f"backward of {ctx.label}"), None, None
 
 
 _move = apply_directly(_Move)

@@ -25,7 +25,7 @@ def layout_of_shards(
                 f"Ranks disagree in from_local about (local shape, dtype, placements, shape):\n"
                 f"  rank {mesh.ranks[0]}  {seen[0]}\n  rank {rank}  {theirs}"
             )
-    layout = _infer(mesh, placements, stated.cutters, shards) if shape is None else stated
+    layout = _infer(mesh, list(placements), stated.cutters, shards) if shape is None else stated
     for rank, (coords, actual) in zip(mesh.ranks, shards.items()):
         if actual != layout.local_shape_at(coords):
             raise ValueError(

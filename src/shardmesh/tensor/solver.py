@@ -5,7 +5,7 @@ The solver uses only global facts, so every rank picks the same.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,9 @@ class Unsupported(Exception):
 
 class Operand:
     """What a rule sees of a tensor argument. A plain tensor is replicated."""
+
+    # Those of a view in one process. Only rules that are not `exact` see them.
+    strides: tuple[int, ...] | None = None
 
     def __init__(self, slot: Slot, layout: Layout, dtype: torch.dtype, plain: bool) -> None:
         self.slot, self.layout, self.dtype, self.plain = slot, layout, dtype, plain
@@ -60,10 +63,11 @@ class Rule:
         anchor: An operand that should stay where it is, whatever its size.
         kernel: Given the solution, makes the function to run on shards, if that is not the function itself.
         merged: Factors that the kernel reduces across ranks by itself, so that its result is replicated.
+        strides: Those that the result has in one process, if the shards may not show them.
         pads: Whether the function rejects empty shards, and so needs them padded.
     """
 
-    operands: dict[Operand, Labels]
+    operands: Mapping[Operand, Labels]
     result: Labels
     summed: Labels = ()
     linear: Sequence[Sequence[Operand]] = ()
@@ -71,6 +75,7 @@ class Rule:
     anchor: Operand | None = None
     kernel: Callable[[Solution], Callable[..., Any] | None] | None = None
     merged: Labels = ()
+    strides: tuple[int, ...] | None = None
     pads: bool = False
 
 
@@ -86,6 +91,7 @@ class Solution:
         lengths: The global length of each sharded dimension of the results. The others are read from the shards.
         results: A layout for each result, in place of the last two.
         view: For a function that may return views of its first operand, one that does the same to a meta tensor.
+        compacts: Whether the kernel copies a shard whose strides do not suit it.
     """
 
     targets: dict[Operand, Layout]
@@ -94,6 +100,8 @@ class Solution:
     results: Sequence[Layout] = ()
     kernel: Callable[..., Any] | None = None
     view: Callable[[Tensor], Any] | None = None
+    compacts: bool = False
+    strides: tuple[int, ...] | None = None
     pads: bool = False
 
 
@@ -146,7 +154,7 @@ def solve(rule: Rule, written: Operand | None = None) -> Solution:
         targets[operand] = operand.layout if same else Layout(mesh, placements, operand.shape)
     result = [choice[-1] for choice in choices]
     sharded = {p.dim: lengths[rule.result[p.dim]] for p in result if isinstance(p, Shard)}
-    solution = Solution(targets, result, sharded, pads=rule.pads)
+    solution = Solution(targets, result, sharded, strides=rule.strides, pads=rule.pads)
     solution.kernel = rule.kernel and rule.kernel(solution)
     return solution
 
@@ -163,8 +171,8 @@ def _choose(
             options.append(_sharding(rule, factor, operand.layout.ordered_placements()[axis]))  # type: ignore[arg-type]
     for linear in rule.linear:
         if all(operand.layout.placements[axis] == _SUM for operand in linear):
-            options.append([_SUM if x in linear or x is rule.addend else _REPLICATE for x in operands] + [_SUM])
-    if written in rule.operands:
+            options.append([*(_SUM if x in linear or x is rule.addend else _REPLICATE for x in operands), _SUM])
+    if written is not None:
         index = operands.index(written)
         options = [o for o in options if _stays(now[index], o[index]) and _stays(o[index], o[-1])]
         if options:

@@ -13,11 +13,21 @@ fact("torch.numel nelement ndimension element_size is_complex is_floating_point 
 fact([private.HAS_COMPATIBLE_TYPE])(private.on_wrapper)
 
 
-@fact("is_conj is_neg is_inference is_pinned is_shared get_device data_ptr untyped_storage storage storage_offset")
-@fact("is_set_to")
+@fact("is_conj is_neg is_inference is_pinned is_shared get_device untyped_storage storage storage_offset is_set_to")
 @fact([private.VERSION])
 def on_shard(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*map_tensors(lambda x: x._local if type(x) is DTensor else x, args), **kwargs)
+
+
+@fact("data_ptr")
+def address(func: Any, x: DTensor) -> int:
+    """Whoever asks for an address is about to read `numel()` elements there."""
+    if not x.sharding.is_replicated:
+        raise RuntimeError(
+            f"{x!r} has no one address, because its values are spread over ranks. To write a model to files, use "
+            "sm.export or sm.save. Elsewhere, pass x.full_tensor(), or this rank's shard, x.to_local()."
+        )
+    return x._local.data_ptr()
 
 
 @fact("dim_order")

@@ -66,7 +66,7 @@ def index_select(func: Any, x: Operand, dim: int, index: Operand) -> Rule:
         index, elsewhere = locate(index, layout, at)
         return local.index_select(at, index).masked_fill(elsewhere.view(-1, *[1] * (local.ndim - at - 1)), 0)
 
-    operands = {x: _except(x, at, "from"), index: ["to"]}
+    operands: dict[Operand, Any] = {x: _except(x, at, "from"), index: ["to"]}
     summed = ["from"] * (x.dtype is not torch.bool)
     return Rule(operands, _except(x, at, "to"), summed, anchor=x, kernel=_fetching(x, at, fetch), pads=True)
 
@@ -103,7 +103,7 @@ def index_update(func: Any, x: Operand, dim: int, index: Operand, source: Any, *
     return Rule(operands, labels, linear=[[x, source]] * (source in operands and not kwargs))
 
 
-writes("F.embedding", lambda args, kwargs: args[1:2] * (kwargs.get("max_norm") is not None))
+writes("F.embedding", lambda args, kwargs: () if kwargs.get("max_norm") is None else args[1:2])
 
 
 @rule("F.embedding")

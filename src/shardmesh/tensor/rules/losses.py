@@ -46,9 +46,9 @@ def cross_entropy(func: Any, x: Operand, target: Operand, weight: Any = None, **
 
     def run(x: Tensor, target: Tensor, weight: Any = None, **options: Any) -> Tensor:
         kind = torch.float32 if torch.is_autocast_enabled(x.device.type) and x.dtype.itemsize == 2 else x.dtype
-        counted = None if soft else target != ignored
+        counted: Any = None if soft else target != ignored
         labels = target if counted is None else target.where(counted, 0)
-        shares = counted if soft or weight is None else weight[labels.reshape(-1)].view(labels.shape) * counted
+        shares: Any = counted if soft or weight is None else weight[labels.reshape(-1)].view(labels.shape) * counted
         if not split:
             losses = widened(func(x, target, weight, **{**options, "reduction": "none"}))
         else:

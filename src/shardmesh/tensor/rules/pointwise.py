@@ -3,6 +3,8 @@
 from math import inf
 from typing import Any
 
+import torch
+
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape
 
@@ -42,7 +44,19 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Rule:
     values = [x for value in (*args, *kwargs.values()) for x in (value if isinstance(value, list | tuple) else [value])]
     operands = [x for x in values if isinstance(x, Operand)]
     shape = common_shape([x.shape for x in operands])
-    return Rule({x: broadcast(x.shape, shape) for x in operands}, range(len(shape)))
+    return Rule({x: broadcast(x.shape, shape) for x in operands}, range(len(shape)), strides=_strides(operands, shape))
+
+
+def _strides(operands: list[Operand], shape: list[int]) -> tuple[int, ...] | None:
+    """The result keeps the memory order of its first operand, which a shard of one row cannot show.
+
+    That order decides which element gets which random number, and whether a reshape is a view.
+    """
+    first = next((x for x in operands if x.ndim), None)
+    if first is None or not first.strides or 0 in first.strides or list(first.shape) != shape:
+        return None
+    like = torch.empty_like(torch.empty_strided(shape, first.strides, device="meta"))
+    return None if like.is_contiguous() else like.stride()
 
 
 def _linear(func: Any, operands: list[Any], is_linear: bool, *args: Any, **kwargs: Any) -> Rule:
@@ -58,7 +72,10 @@ def _is_scale(value: Any) -> bool:
 
 @rule("neg negative clone zero_ conj_physical Tensor.__neg__", exact=False, in_place=True)
 def unary_linear(func: Any, x: Operand, **kwargs: Any) -> Rule:
-    return _linear(func, [x], True, x)
+    answer = _linear(func, [x], True, x)
+    if kwargs.get("memory_format") not in (None, torch.preserve_format):
+        answer.strides = None
+    return answer
 
 
 @rule("add sub subtract __add__ __radd__ __iadd__ __sub__ __isub__", exact=False, in_place=True)

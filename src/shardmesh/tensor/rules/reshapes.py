@@ -25,7 +25,7 @@ def reshape(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
     if 0 in x.shape:
         raise Unsupported
     before = x.layout.ordered_placements()
-    after, taken = list(before), set()
+    after, taken = list(before), set[int | None]()
     for dim, axes in sorted(x.layout.cutters.items()):
         free = sorted(set(range(whole.ndim)) - taken, key=lambda new: (prod(whole.shape[new:]), abs(new - dim)))
         tail = x.shape[dim], prod(x.shape[dim:])
@@ -46,6 +46,7 @@ def reshape(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
         {x: Layout(mesh, before, x.shape)},
         results=[result],
         view=view,
+        compacts=True,
         kernel=lambda local, *_, **__: torch.reshape(local, local_shape),
     )
 

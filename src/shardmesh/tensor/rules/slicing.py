@@ -66,7 +66,9 @@ def getitem(func: Any, x: Operand, index: Any) -> Solution | Rule | Composite:
     source = source.without(axis for d in picked for axis in source.cutters[d])
     for d, positions in kept.items():
         source = _sliceable(source, d, positions.step)
-    result, local, dims = source, [], []
+    result = source
+    local: list[Any] = []
+    dims: list[int] = []
     for item in index:
         if item is not None:
             if len(dims) in kept:

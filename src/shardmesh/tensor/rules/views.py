@@ -35,7 +35,10 @@ def alias(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
     shape = view(x.meta()).shape
     if Partial("product") in x.layout.placements or any(d >= len(shape) for d in x.layout.cutters):
         raise Unsupported
-    return Solution({x: x.layout}, results=[carried(x.layout, range(x.ndim), shape)], view=view)
+    result = carried(x.layout, range(x.ndim), shape)
+    return Solution(
+        {x: x.layout}, results=[result], view=view, compacts=func is Tensor.contiguous and not (args or kwargs)
+    )
 
 
 @rule("t T mT H mH adjoint transpose swapaxes swapdims permute movedim moveaxis")

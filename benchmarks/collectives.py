@@ -20,7 +20,7 @@ from benchmarks.harness import geometric_mean, interleave, print_table
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
 SIZES = [4**power for power in range(2, 14)]
 PEERS = ["Open MPI", "Gloo"]
-SAMPLE_SECONDS = 0.004
+SAMPLE_SECONDS = 0.01
 
 
 def contenders(world, operation: str, nbytes: int, fixed_root: bool) -> dict[str, Callable[[], object]]:
@@ -84,12 +84,14 @@ def measure(arguments: argparse.Namespace) -> None:
         if arguments.no_gloo:
             del timed["Gloo"]
         for name, call in timed.items():
-            for _ in range(1 if nbytes > 2**20 else 3):
-                mpi.Barrier()
-                start = time.perf_counter()
-                call()
-                counts[name] = max(1, int(SAMPLE_SECONDS / mpi.allreduce(time.perf_counter() - start, MPI.MAX)))
+            counts[name] = 1
+            for _ in range(1 if nbytes > 2**22 else 3):  # A first estimate is mostly the ranks' skew, so refine it.
+                elapsed = interleave({name: call}, rounds=1, warmup=0, calls=counts, sync=mpi.Barrier)[name]
+                counts[name] = max(1, int(SAMPLE_SECONDS / mpi.allreduce(elapsed, MPI.MAX)))
+        # The copy is timed apart: it never yields, and on shared cores the scheduler makes up for that in what follows.
+        copy = {"one copy": timed.pop("one copy")}
         seconds = interleave(timed, rounds=arguments.rounds, calls=counts, sync=mpi.Barrier)
+        seconds |= interleave(copy, rounds=3, calls=counts, sync=mpi.Barrier)
         cells.append([operation, nbytes, {name: mpi.allreduce(value, MPI.MAX) for name, value in seconds.items()}])
     if rank == 0:
         Path(arguments.folder, "cells.json").write_text(json.dumps(cells))

@@ -1,10 +1,10 @@
 """Collectives of random kinds and sizes, with random delays, checked byte for byte: python -m benchmarks.stress"""
 
 import argparse
-import functools
 import random
 import time
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import psutil
@@ -15,7 +15,7 @@ import shardmesh as sm
 LONGEST = 2**19
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8]
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
-KINDS = ["all_reduce", "all_reduce_", "broadcast", "all_gather", "reduce_scatter"] * 3
+KINDS = ["all_reduce", "all_reduce_", "broadcast", "all_gather", "reduce_scatter"] * 6
 KINDS += ["reduce", "scatter", "gather", "all_to_all", "list", "columns", "ring", "barrier"]
 
 
@@ -27,59 +27,65 @@ class Signature(NamedTuple):
     length: int
     root: int
     step: int
+    start: int
 
 
 class Data:
-    """A row of values for each rank of a group, and their reductions. Each call takes another window of them."""
+    """A row of values for each rank of a group, and their reductions. Each signature takes another window of them."""
 
     def __init__(self, group: sm.Group, dtype: torch.dtype) -> None:
         generator = torch.Generator().manual_seed(0)
         rows = torch.randint(-15, 16, (group.size, 3 * LONGEST), generator=generator, dtype=torch.int8).to(dtype)
         self.rows = rows.unbind()
-        self.reduced = {op: functools.reduce(combine, self.rows) for op, combine in COMBINE.items()}
+        self.reduced = {op: reduce(combine, self.rows) for op, combine in COMBINE.items()}
 
 
 def draw(shared: random.Random) -> Signature:
-    length = int(2 ** shared.uniform(-1, 19 if shared.random() < 0.05 else 11))
-    choices = (KINDS, [0, 0, 0, 1], DTYPES, list(COMBINE), [length], range(64), [1, 1, 1, 2])
+    length = int(2 ** shared.uniform(-1, 19 if shared.random() < 0.03 else 11))
+    choices = (KINDS, [0, 0, 0, 1], DTYPES, list(COMBINE), [length], range(64), [1, 1, 1, 2], range(LONGEST))
     return Signature(*map(shared.choice, choices))
 
 
-def issue(group: sm.Group, data: Data, signature: Signature, start: int, async_op: bool) -> tuple[object, object]:
-    """Makes one call, and returns its result or handle, and what one process would have computed."""
-    kind, _, _, op, length, root, step = signature
+def prepare(group: sm.Group, data: Data, signature: Signature) -> tuple[Callable[..., object], object]:
+    """A call that still takes `async_op`, and what one process would have computed."""
+    kind, _, _, op, length, root, step, start = signature
     rank, size, root, window = group.rank, group.size, root % group.size, slice(start, start + step * length, step)
-    x, total = data.rows[rank][window], data.reduced[op][window]
-    call: Callable[..., object] = functools.partial(getattr(group, kind, group.all_reduce), async_op=async_op)
+    parts, total = [row[window] for row in data.rows], data.reduced[op][window]
+    x = parts[rank]
+
+    def in_place(async_op: bool) -> object:
+        return group.all_reduce_(x.new_empty_strided([length], [step]).copy_(x), op, async_op=async_op)
+
+    def ring(async_op: bool) -> object:
+        group.send(x, (rank + 1) % size)
+        return group.recv((rank - 1) % size, async_op=async_op)
+
     match kind:
         case "all_reduce":
-            return call(x, op), total
+            return partial(group.all_reduce, x, op), total
         case "all_reduce_":
-            return call(torch.empty(length, step, dtype=x.dtype)[:, 0].copy_(x), op), total
+            return in_place, total
         case "list":
-            return call([x, x[:3], x[1:]], op), [total, total[:3], total[1:]]
+            return partial(group.all_reduce, [x, x[:3], x[1:]], op), [total, total[:3], total[1:]]
         case "reduce":
-            return call(x, op, root), total if rank == root else None
+            return partial(group.reduce, x, op, root), total if rank == root else None
         case "reduce_scatter":
-            return call(x, op), total.tensor_split(size)[rank]
+            return partial(group.reduce_scatter, x, op), total.tensor_split(size)[rank]
         case "broadcast":
-            return call(x, root), data.rows[root][window]
+            return partial(group.broadcast, x, root), parts[root]
         case "scatter":
-            return call(x, root), data.rows[root][window].tensor_split(size)[rank]
-        case "barrier":
-            return call(), None
-        case "ring" if size > 1:
-            group.send(x, (rank + 1) % size)
-            return group.recv((rank - 1) % size, async_op=async_op), data.rows[rank - 1][window]
-    parts = [row[window] for row in data.rows]
-    match kind:
+            return partial(group.scatter, x, root), parts[root].tensor_split(size)[rank]
         case "all_gather":
-            return call(x), torch.cat(parts)
+            return partial(group.all_gather, x), torch.cat(parts)
+        case "columns":
+            return partial(group.all_gather, x[:, None], 1), torch.stack(parts, 1)
         case "gather":
-            return call(x, root), torch.cat(parts) if rank == root else None
+            return partial(group.gather, x, root), torch.cat(parts) if rank == root else None
         case "all_to_all":
-            return call(x), torch.cat([part.tensor_split(size)[rank] for part in parts])
-    return group.all_gather(x[:, None], 1, async_op=async_op), torch.stack(parts, 1)
+            return partial(group.all_to_all, x), torch.cat([part.tensor_split(size)[rank] for part in parts])
+        case "ring" if size > 1:
+            return ring, parts[rank - 1]
+    return group.barrier, None
 
 
 def equal(actual: object, expected: object) -> bool:
@@ -93,17 +99,21 @@ def run(world: sm.Group, calls: int, seed: int) -> list[int]:
     shared, own = random.Random(seed), random.Random(f"{seed} {world.rank}")
     groups = [world, world.split([range(0, world.size, 2), range(1, world.size, 2)])]
     data = {(index, dtype): Data(group, dtype) for index, group in enumerate(groups) for dtype in DTYPES}
-    signatures, pending, memory = [draw(shared) for _ in range(200)], [], []
+
+    def fresh() -> tuple[Signature, Callable[..., object], object]:
+        signature = draw(shared)
+        return signature, *prepare(groups[signature.group], data[signature.group, signature.dtype], signature)
+
+    repertoire, pending, memory = [fresh() for _ in range(200)], [], []
     for number in range(1, calls + 1):
-        index = shared.randrange(len(signatures))
-        if shared.random() < 0.1:  # Most calls repeat an earlier signature, as in training, and so take its shortcut.
-            signatures[index] = draw(shared)
-        signature, start = signatures[index], shared.randrange(LONGEST)
-        if own.random() < 0.002:
-            time.sleep(own.choice([0.06] + [1e-4, 1e-3] * 100))
-        async_op, group = own.random() < 0.03 and number < calls, groups[signature.group]
-        result, expected = issue(group, data[signature.group, signature.dtype], signature, start, async_op)
-        pending.append((result, expected, number, signature))
+        index = shared.randrange(len(repertoire))
+        if shared.random() < 0.01:  # Most calls repeat an earlier signature, as in training, and so take its shortcut.
+            repertoire[index] = fresh()
+        signature, call, expected = repertoire[index]
+        if own.random() < 0.001:
+            time.sleep(own.choice([0.06] + [1e-4, 1e-3] * 200))
+        async_op = own.random() < 0.01 and number < calls
+        pending.append((call(async_op=async_op), expected, number, signature))
         while pending and not async_op:  # Handles are awaited in reverse, after the next blocking call.
             result, expected, issued, signature = pending.pop()
             if not equal(result.wait() if isinstance(result, sm.Handle) else result, expected):

@@ -195,7 +195,7 @@ def test_forgotten_groups_release_everything(ranks):
     ranks(run, 2, backend="shm")
 
 
-@pytest.mark.parametrize(("size", "calls"), [(2, 4000), (3, 2000)])
+@pytest.mark.parametrize(("size", "calls"), [(2, 20_000), (3, 10_000)])
 def test_stress(ranks, size, calls):
     assert all(len(memory) == 10 for memory in ranks(stress.run, size, calls, size, backend="shm"))
 

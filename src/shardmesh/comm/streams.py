@@ -86,8 +86,12 @@ class CommunicationStream:
     def launch(self, fn: Callable[[], T]) -> Handle[T]:
         origin = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(origin)
-        with torch.cuda.stream(self._stream):
-            handle = StreamHandle(fn(), fn, self._stream, origin)
+        try:
+            with torch.cuda.stream(self._stream):
+                handle = StreamHandle(fn(), fn, self._stream, origin)
+        except BaseException:
+            origin.wait_stream(self._stream)  # No handle will keep the buffers of what `fn` had queued.
+            raise
         self._running = deque(old for old in self._running if old._inputs is not None and not old.done())
         self._running.append(handle)
         return handle

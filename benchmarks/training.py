@@ -1,6 +1,8 @@
 """A training step beside FSDP2, DDP and the same step with no communication; with --memory, the peak memory.
 
 Every contender trains the same float32 model on the same batches with fused AdamW, and their losses are compared.
+On an AMD processor with AVX-512 our layers multiply with oneDNN, which PyTorch's do not. The "same-kernels" contenders
+turn that off, so they show what the sharding alone costs.
 """
 
 import argparse
@@ -19,7 +21,10 @@ import shardmesh as sm
 from benchmarks.harness import PeakMemory, interleave, print_table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTENDERS = ["compute", "shardmesh", "fsdp2", "fsdp2-keep", "ddp", "fsdp2-on-shardmesh", "gloo", "gloo-keep"]
+CONTENDERS = [
+    *("compute", "ddp", "fsdp2", "fsdp2-keep", "fsdp2-on-shardmesh"),
+    *("shardmesh", "shardmesh-same-kernels", "gloo", "gloo-same-kernels", "gloo-keep-same-kernels"),
+]
 
 
 def small_llama() -> torch.nn.Module:
@@ -40,7 +45,7 @@ def trainer(name: str, world: sm.Group, args: argparse.Namespace, losses: list[f
     """Sets a contender up, and returns its step."""
     device = sm.device() if args.device == "cuda" else torch.device("cpu")
     model = build(args.model).to(device)
-    vocabulary, reshard = model.config.vocab_size, not name.endswith("keep")
+    vocabulary, reshard = model.config.vocab_size, "keep" not in name and name != "fsdp2-on-shardmesh"
     if name.startswith(("fsdp2", "ddp")) and not dist.is_initialized():
         dist.init_process_group("nccl" if torch.cuda.device_count() >= world.size and device.type == "cuda" else "gloo")
     if name.startswith("fsdp2"):
@@ -60,6 +65,7 @@ def trainer(name: str, world: sm.Group, args: argparse.Namespace, losses: list[f
     batches = torch.Generator().manual_seed(world.rank)
 
     def step() -> None:
+        torch.backends.mkldnn.enabled = not name.endswith("same-kernels")
         batch = torch.randint(vocabulary, (max(1, args.tokens // 128), min(128, args.tokens)), generator=batches).to(
             device
         )

@@ -1,26 +1,28 @@
-"""Sharded training for PyTorch."""
+"""Sharded training for PyTorch. `_api` lists the public names.
+
+They load on first use, because every `import torch` imports this package for its torch.distributed backend.
+"""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardmesh import _register
 
 _register.register()
 
-_PACKAGES = ("errors", "comm", "layout", "tensor", "fsdp", "tp", "checkpoint", "integrations", "tracing", "testing")
+if TYPE_CHECKING:
+    from shardmesh._api import *  # noqa: F403
+else:
 
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("shardmesh._api")
+            globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
 
-def __getattr__(name: str) -> Any:
-    for package in _PACKAGES:
-        try:
-            module = importlib.import_module(f"{__name__}.{package}")
-        except ModuleNotFoundError as error:
-            if error.name != f"{__name__}.{package}":
-                raise
-            continue
-        if name in getattr(module, "__all__", ()):
-            globals()[name] = getattr(module, name)
-            return globals()[name]
-        if name == package:
-            return module
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted(__getattr__("__all__"))

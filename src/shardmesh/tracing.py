@@ -48,6 +48,7 @@ class Site(NamedTuple):
 class _Origin(NamedTuple):
     module: str
     line: str | None  # None in backward
+    time: float
 
 
 class Trace:
@@ -99,7 +100,7 @@ def trace(group: Group | None = None) -> Iterator[Trace]:
     lock = threading.Lock()
 
     def note(done: Record) -> None:
-        module, line = done.origin or ("", None)
+        module, line, issued = done.origin or ("", None, done.start)
         # FSDP gathers ahead and reduces behind, so only its label tells whom a collective serves.
         site = Site(done.label, done.name, "") if done.label.startswith("FSDP") else Site(module, done.name, done.label)
         with lock:
@@ -107,7 +108,7 @@ def trace(group: Group | None = None) -> Iterator[Trace]:
             total.count += 1
             total.bytes += done.bytes
             total.seconds += done.seconds
-            clock.note(done)
+            clock.note(done, issued)
             if line and done.label.endswith(_FALLBACK):
                 result.fallbacks[done.label.removesuffix(_FALLBACK), line] += 1
 
@@ -129,19 +130,19 @@ class _Modules:
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         hooks = nn.modules.module
-        with hooks.register_module_forward_pre_hook(self._enter):
-            with hooks.register_module_forward_hook(self._leave, always_call=True):
-                yield
+        before = hooks.register_module_forward_pre_hook(self._enter)
+        with before, hooks.register_module_forward_hook(self._leave, always_call=True):
+            yield
 
     def origin(self) -> _Origin:
         number = running_node_number()
         if number is not None and len(self._running) == 1:
             at = bisect.bisect_right(self._history, number, key=itemgetter(0))
-            return _Origin(self._history[at - 1][1] if at else "", None)
+            return _Origin(self._history[at - 1][1] if at else "", None, time.perf_counter())
         frame: Any = sys._getframe()
         while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
             frame = frame.f_back
-        return _Origin(self._running[-1], f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        return _Origin(self._running[-1], f"{frame.f_code.co_filename}:{frame.f_lineno}", time.perf_counter())
 
     def _enter(self, module: nn.Module, *_: object) -> None:
         if threading.get_ident() == self._thread:  # the hooks are global, and simulated ranks share them
@@ -171,8 +172,8 @@ class _Clock:
         self._worked = 0.0
         self._since = time.perf_counter()
 
-    def note(self, done: Record) -> None:
-        self._worked += max(0.0, done.start - self._since)
+    def note(self, done: Record, issued: float) -> None:
+        self._worked += max(0.0, issued - self._since)
         self._since = max(self._since, done.start + done.seconds)
         if done.name not in ("send", "recv"):
             key = done.group, done.ranks

@@ -36,6 +36,8 @@ def measure(world, tp, tied):
             peaks.append(sum(size for reference, size in gathered if not reference.expired()))
         return result
 
+    for layer in model.model.layers:  # lets the prefetch land while the layer still holds its own weights
+        layer.mlp.register_forward_hook(lambda *_: model._sharding._groups.everyone.submit(lambda: None).wait())
     batch = models.tokens(mesh.coords[0], 1, 32)
     with pytest.MonkeyPatch.context() as patch, sm.comm.record() as calls:
         patch.setattr(sm.Group, "all_gather", all_gather)

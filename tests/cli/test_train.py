@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -13,28 +12,15 @@ import shardmesh as sm
 from shardmesh.cli import main, train
 from shardmesh.cli.builtin import ByteTransformer
 from shardmesh.cli.corpus import IGNORED, Corpus, read_text
-from tests import models
 from tests.fsdp.parity import assert_same, on_both, pair
+from tests.models import TEXT
 
-TEXT = "the quick [red]brown[/red] fox jumps over the lazy dog\n" * 20
 
 
 @pytest.fixture
 def text(tmp_path):
     path = tmp_path / "my [notes].txt"
     path.write_text(TEXT)
-    return path
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tiny model")
-    words = {word: index for index, word in enumerate(["?", "<s>", "</s>", *dict.fromkeys(TEXT.split())])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(path)
-    torch.manual_seed(0)
-    models.llama().save_pretrained(path)
     return path
 
 
@@ -65,19 +51,19 @@ def test_under_torchrun(text):
     assert done.stdout.count("step 2/2") == 1
 
 
-def test_transformers_opens_the_result(folder, text, tmp_path, capsys):
+def test_transformers_opens_the_result(model_folder, text, tmp_path, capsys):
     out = tmp_path / "tuned [1]"
-    assert command("--model", folder, "--text", text, "--out", out, "--steps", 12, "--lr", 0.02) == 0
+    assert command("--model", model_folder, "--text", text, "--out", out, "--steps", 12, "--lr", 0.02) == 0
     output = capsys.readouterr().out
     assert "[red]brown[/red]" in output and str(out) in output
     batch = transformers.AutoTokenizer.from_pretrained(out)(TEXT[:54], return_tensors="pt").input_ids
     assert transformers.AutoModelForCausalLM.from_pretrained(out)(batch, labels=batch).loss < losses(output)[0] / 2
 
 
-def test_lora_writes_adapters_that_peft_opens(folder, text, tmp_path):
+def test_lora_writes_adapters_that_peft_opens(model_folder, text, tmp_path):
     import peft
 
-    assert command("--model", folder, "--text", text, "--out", tmp_path, "--steps", 2, "--lora", 2) == 0
+    assert command("--model", model_folder, "--text", text, "--out", tmp_path, "--steps", 2, "--lora", 2) == 0
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
 
@@ -92,8 +78,8 @@ def test_lora_writes_adapters_that_peft_opens(folder, text, tmp_path):
     ],
 )
 @pytest.mark.parametrize("pretrained", [False, True])
-def test_sharding_does_not_change_the_losses(folder, text, flags, pretrained, capsys):
-    common = ["--text", text, "--steps", 3, *(["--model", folder] if pretrained else [])]
+def test_sharding_does_not_change_the_losses(model_folder, text, flags, pretrained, capsys):
+    common = ["--text", text, "--steps", 3, *(["--model", model_folder] if pretrained else [])]
     assert command(*common, "--ranks", 1, "--batch-size", 4) == 0
     expected = losses(capsys.readouterr().out)
     assert command(*common, *flags.split()) == 0
@@ -155,18 +141,18 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(text):
         (b"text", "--model {folder} --seq-len 65", "at most 64"),
     ],
 )
-def test_bad_input_gets_one_message(folder, tmp_path, content, flags, message, capsys):
+def test_bad_input_gets_one_message(model_folder, tmp_path, content, flags, message, capsys):
     text = tmp_path / "text"
     if content is not None:
         text.write_bytes(content)
-    assert command("--text", text, *[flag.format(text=text, folder=folder) for flag in flags.split()]) == 1
+    assert command("--text", text, *[flag.format(text=text, folder=model_folder) for flag in flags.split()]) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("shardmesh:") == 1 and "Traceback" not in error
 
 
-def test_a_missing_extra_gets_one_message(folder, monkeypatch, capsys):
+def test_a_missing_extra_gets_one_message(model_folder, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert command("--model", folder) == 1
+    assert command("--model", model_folder) == 1
     assert capsys.readouterr().err.count('".[hf]"') == 1
 
 

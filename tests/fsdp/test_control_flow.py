@@ -141,6 +141,16 @@ def test_a_gradient_taken_inside_forward(ranks, backend):
     ranks(check, 2, Forces, backend=backend)
 
 
+class Jacobian(Forces):
+    def forward(self, x):
+        return torch.func.vmap(torch.func.jacrev(self.energy))(x) + torch.func.jvp(self.energy, (x,), (x,))[1][:, None]
+
+
+@on_both
+def test_function_transforms_inside_forward(ranks, backend):
+    ranks(check, 2, Jacobian, plain_loss, {"reshard_after_forward": backend == "shm"}, backend=backend)
+
+
 @on_both
 def test_autograd_grad_and_backward_with_inputs(ranks, backend):
     def run(world):

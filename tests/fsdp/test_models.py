@@ -286,3 +286,31 @@ def test_models_that_cannot_be_sharded_are_refused_unchanged(ranks):
         assert not isinstance(different.weight, sm.DTensor)
 
     ranks(run, 2)
+
+
+class Wide(nn.Module):
+    """Has products that are large enough for oneDNN, in every spelling."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(128, 128) for _ in range(3))
+        self.attention = nn.MultiheadAttention(128, 2)
+
+    def forward(self, x):
+        first, second, third = self.layers
+        x = torch.addmm(second.bias, first(x).relu_(), second.weight).tanh()
+        x = x + torch.func.vmap(first)(x[None])[0] + F.linear(x, third.weight, third.bias[:1])
+        return self.attention(x, x, x)[0] @ third.weight
+
+
+@on_both
+@pytest.mark.parametrize("recompute", [False, True])
+def test_large_float32_products(ranks, recompute, backend):
+    def loss(model, rank, step):
+        return model(data(rank, step, 150, 128, dtype=torch.float32)).sin().sum()
+
+    def run(world):
+        model, reference = pair(Wide, dtype=torch.float32, activation_checkpointing=recompute)
+        backward_both(model, reference, loss, 0, rtol=1e-4, atol=1e-3)
+
+    ranks(run, 2, backend=backend)

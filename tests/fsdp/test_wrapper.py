@@ -74,7 +74,19 @@ def test_the_plan(ranks):
 
     first, second = ranks(run, 2)
     assert first == second
-    assert first.splitlines()[1].split() == "[embed].weight [embed] [7, 3] 42 full 0, 1 0, 4 yes".split()
+    assert first.splitlines()[1].split() == [
+        "[embed].weight",
+        "[embed]",
+        "[7,",
+        "3]",
+        "42",
+        "full",
+        "0,",
+        "1",
+        "0,",
+        "4",
+        "yes",
+    ]
 
 
 @pytest.mark.parametrize(("bucket_mb", "reductions"), [(0, 4), (1400 / 2**20, 2), (25, 1)])

@@ -1,5 +1,6 @@
 import inspect
 import time
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -42,8 +43,7 @@ def test_collectives_of_forward_and_backward_belong_to_their_modules(ranks):
     def run(world):
         with sm.TensorParallel(world):
             mlp = nn.Sequential(sm.ColumnParallelLinear(4, 6), nn.GELU(), sm.RowParallelLinear(6, 4))
-        model = nn.ModuleDict({"[mlp]": mlp})
-        model.forward = mlp
+        model = nn.Sequential(OrderedDict({"[mlp]": mlp}))
         with sm.trace() as t:
             for _ in range(2):
                 model(torch.ones(3, 4, requires_grad=True)).sum().backward()

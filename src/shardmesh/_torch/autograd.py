@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import GradientEdge, Node
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +33,15 @@ def next_node_number() -> int:
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Steps out of `torch.func`'s transforms, to which what is made in here is a constant."""
+    return temporarily_clear_interpreter_stack() if in_transform() else nullcontext()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

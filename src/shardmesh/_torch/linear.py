@@ -28,13 +28,20 @@ def prefers_onednn() -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (
-        x.is_cpu
+        not torch.compiler.is_compiling()
+        and x.is_cpu
         and x.numel() * len(weight) + _READING * weight.numel() >= _WORTHWHILE
         and prefers_onednn()
         and x.numel()
         and all(t is None or (t.is_cpu and t.dtype is torch.float32) for t in (x, weight, bias))
         and torch.backends.mkldnn.enabled
         and not torch.is_autocast_enabled("cpu")
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.shape[-1:] == weight.shape[1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
     ):
         return F.linear(x, weight, bias)
     return _apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)

@@ -1,11 +1,10 @@
 """The `shardmesh` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 from shardmesh.cli import check, export, plan, train
-from shardmesh.cli.common import Refusal
+from shardmesh.cli.common import Refusal, tell
 from shardmesh.errors import CheckpointError, CommunicationError
 
 _COMMANDS = {"train": train, "check": check, "plan": plan, "export": export}
@@ -21,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _COMMANDS[args.command].run(args) or 0
     except (Refusal, CheckpointError, CommunicationError) as error:
-        print(f"shardmesh: {error}", file=sys.stderr)
+        tell(error)
         return 1
     except KeyboardInterrupt:
         return 130

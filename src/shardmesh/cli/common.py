@@ -16,18 +16,19 @@ class Refusal(Exception):
 
 
 @contextlib.contextmanager
-def refusing_once(world: sm.Group) -> Iterator[None]:
-    """If any rank refuses in here, all stop, and the first rank alone tells why."""
+def together(world: sm.Group) -> Iterator[None]:
+    """If any rank refuses in here, all refuse for that reason."""
     reason = None
     try:
         yield
-    except (Refusal, sm.CheckpointError) as error:
+    except Refusal as error:
         reason = str(error)
     if reason := next(filter(None, world.all_gather_object(reason)), None):
-        if world.rank == 0:
-            print(f"shardmesh: {reason}", file=sys.stderr, flush=True)
-        world.barrier()  # torchrun ends all ranks as soon as one exits
-        raise SystemExit(1)
+        raise Refusal(reason)
+
+
+def tell(error: Exception) -> None:
+    print(f"shardmesh: {error}", file=sys.stderr, flush=True)
 
 
 def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -9,7 +9,6 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-import shardmesh as sm
 from shardmesh.cli.common import Refusal, add_mesh_arguments, count, mesh_shape, model_class, opening
 from shardmesh.cli.estimate import Estimate, estimate
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import shardmesh as sm
 from shardmesh.cli.builtin import ByteTransformer
-from shardmesh.cli.common import Refusal, hf_extra, opening, refusing_once
+from shardmesh.cli.common import Refusal, hf_extra, opening, tell, together
 from shardmesh.cli.corpus import IGNORED, Corpus, encode, read_text
 from shardmesh.cli.report import Report
 from shardmesh.cli.train_options import add_arguments, fill_defaults
@@ -29,9 +29,16 @@ def run(args: argparse.Namespace) -> None:
         sm.spawn(train, size, args, prepare(args, size), backend=args.backend)
         return
     world = sm.init(args.backend)  # torchrun has started the ranks
-    with refusing_once(world):
-        text = prepare(args, world.size)
-    train(world, args, text)
+    try:
+        with together(world):
+            text = prepare(args, world.size)
+        train(world, args, text)
+    except (Refusal, sm.CheckpointError) as error:  # every rank has it, and one tells it
+        if world.rank == 0:
+            tell(error)
+        world.barrier()  # torchrun ends all ranks as soon as one exits
+        raise SystemExit(1) from None
+    sm.shutdown()
 
 
 def prepare(args: argparse.Namespace, size: int) -> str:
@@ -63,10 +70,10 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
     mesh = sm.DeviceMesh({"replicas": args.replicas, "shards": -1, "tp": args.tp})
     data = mesh.group("replicas", "shards")
     torch.manual_seed(args.seed)
-    with refusing_once(world):
+    with together(world):
         tokenizer = open_tokenizer(args) if args.model else None
         corpus = Corpus(encode(text, tokenizer), args.seq_len, args.seed)
-    with refusing_once(world):
+    with together(world):
         model = build(args, mesh, device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.lr, fused=True)
@@ -78,9 +85,7 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
         f"{len(corpus.tokens):,} tokens, with {world.size} {device.type} ranks over {world.backend}."
     )
     done = position = 0
-    with refusing_once(world):
-        saved = resume(args, model, optimizer) if args.checkpoint else None
-    if saved:
+    if saved := args.checkpoint and resume(args, model, optimizer):
         done, position = saved["step"], saved["position"]
         scaler.load_state_dict(saved["scaler"])
         report.say(f"Resuming from step {done} of {args.checkpoint}.")

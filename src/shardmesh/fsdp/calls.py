@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from shardmesh._torch.autograd import own_parameters, uncompiled
+from shardmesh._torch.autograd import in_transform, own_parameters, uncompiled
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.gathered import written_in_forward
 from shardmesh.fsdp.guard import Guard
@@ -93,7 +93,7 @@ class UnitForward:
         with self._passes.enter(self._module, self._whole_model, self._module.training):
             if self._dtype is not None:
                 args, kwargs = map_tensors(self._cast, (args, kwargs))
-            if self._recompute and torch.is_grad_enabled():
+            if self._recompute and torch.is_grad_enabled() and not in_transform():  # vmap cannot recompute
                 return recomputed(self._module, self._run, args, kwargs)
             return self._run(*args, **kwargs)
 

@@ -4,10 +4,15 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from shardmesh._torch.autograd import alias_as, no_torch_function
+from shardmesh._torch.linear import linear, prefers_onednn
+from shardmesh._torch.tensor import without_interception
+
+_LARGE = 1 << 13
 
 
 class Gathered(Tensor):
@@ -36,7 +41,7 @@ class Gathered(Tensor):
         return getattr(cls, name) if getattr(Tensor, name, None) is func else func
 
     def detach(self) -> Tensor:
-        return Gathered.of(self, self.parameter_name)
+        return self.of(self, self.parameter_name)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise written_in_forward(self.parameter_name)
@@ -53,6 +58,27 @@ _METHODS = [
 ]
 for _name in (*_METHODS, *(f"__{operator}__" for operator in _OPERATORS)):
     setattr(Gathered, _name, Gathered._refuse)
+
+
+class GatheredMatrix(Gathered):
+    """A weight whose layer takes the fastest product that this machine has, as tensor-parallel layers do."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if len(types) > 1 and any(not issubclass(kind, Gathered) and kind is not Tensor for kind in types):
+            return NotImplemented
+        with without_interception():
+            if func is F.linear and not kwargs and args[1].ndim == 2:
+                return linear(*args)
+            # How transformers' Conv1D spells it.
+            if func is torch.addmm and not kwargs and len(args) == 3 and args[0].shape == args[2].shape[1:]:
+                return linear(args[1], args[2].t(), args[0])
+            return func(*args, **kwargs or {})
+
+
+def gathered(tensor: Tensor, name: str) -> Gathered:
+    matrix = tensor.ndim == 2 and tensor.is_cpu and tensor.dtype is torch.float32 and prefers_onednn()
+    return (GatheredMatrix if matrix and tensor.numel() >= _LARGE else Gathered).of(tensor, name)
 
 
 def written_in_forward(name: str | None) -> RuntimeError:

@@ -55,8 +55,8 @@ class Gradients:
         gradients = {weight: gradient.to_dense() for weight, gradient in found.items()}
         if gradients and torch.is_grad_enabled():
             raise RuntimeError(
-                f"create_graph=True asks for a differentiable gradient of {next(iter(gradients)).plan.name!r}, but FSDP "
-                "averages parameters' gradients outside autograd. Gradients with respect to inputs can be "
+                f"create_graph=True asks for a differentiable gradient of {next(iter(gradients)).plan.name!r}, but "
+                "FSDP averages parameters' gradients outside autograd. Gradients with respect to inputs can be "
                 "differentiated: pass only those to torch.autograd.grad."
             )
         if self._asked is None and not self.syncing:

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardmesh._torch.autograd import version
 from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.gathered import Gathered, written_in_forward
+from shardmesh.fsdp.gathered import Gathered, GatheredMatrix, gathered, written_in_forward
 from shardmesh.fsdp.weights import Weight
 
 Fetch = Callable[[], list[Tensor]]
@@ -77,7 +77,7 @@ class Residency:
         resident = self._resident[bucket]
         assert resident.fetch is not None
         for weight, whole in zip(bucket.weights, resident.fetch()):
-            resident.wholes[weight] = Gathered.of(whole, weight.plan.name)
+            resident.wholes[weight] = gathered(whole, weight.plan.name)
             resident.versions.append(version(whole))
             if not weight.reads_in_place and whole.numel() and whole.storage_offset() == 0:
                 resident.addresses.append(whole.data_ptr())
@@ -109,7 +109,11 @@ class Residency:
 
     def pack(self, tensor: Tensor) -> _SavedWeight | tuple[Tensor, int]:
         tensor = tensor.detach()  # a custom Function may save the parameter itself, which this gathers
-        plain = type(tensor) in (Tensor, Gathered) and tensor.layout is torch.strided and not tensor.is_nested
+        plain = (
+            type(tensor) in (Tensor, Gathered, GatheredMatrix)
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+        )
         weight = self._copies.get(tensor.untyped_storage().data_ptr()) if plain else None
         if weight is None or tensor.dtype != weight.compute_dtype or tensor.is_conj():
             return tensor, version(tensor)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
-from shardmesh._torch.autograd import after_backward, has_saved_tensor_hooks, in_backward
+from shardmesh._torch.autograd import after_backward, has_saved_tensor_hooks, in_backward, outside_transforms
 from shardmesh.errors import CommunicationError
 from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.config import FSDPConfig
@@ -85,6 +85,10 @@ class Schedule:
 
     def whole(self, weight: Weight) -> Tensor:
         """The gathered weight, connected to autograd if a gradient is wanted."""
+        with outside_transforms():
+            return self._whole(weight)
+
+    def _whole(self, weight: Weight) -> Tensor:
         bucket = self.bucket_of[weight]
         resident = self.residency.acquire(bucket, self.join() is Phase.BACKWARD)
         if not (torch.is_grad_enabled() and weight.local.requires_grad):

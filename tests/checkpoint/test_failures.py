@@ -6,6 +6,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -315,6 +317,14 @@ def test_a_rank_that_is_killed_while_saving(ranks, saved, original):
     assert_equal(load_plain(saved), original[1])
     assert_equal(ranks(save_trained, 2, saved)[0], load_plain(saved))
     assert len(os.listdir(saved)) == 3
+
+
+def test_a_program_that_ends_during_an_asynchronous_save_finishes_it(tmp_path):
+    program = "import sys, torch, shardmesh as sm; sm.save(sys.argv[1], torch.nn.Linear(3000, 3000), None, 5, True)"
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    with sm.empty_init():
+        model = nn.Linear(3000, 3000)
+    assert sm.load(tmp_path, model) == 5
 
 
 def test_kills_at_random_moments(tmp_path):

@@ -222,6 +222,28 @@ def test_an_adapter_only_export_opens_in_peft(ranks, tmp_path):
     torch.testing.assert_close(loaded[0], expected)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, prefix_projection=True),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.LoraConfig(r=2, use_dora=True, init_lora_weights="pissa"),
+    ],
+    ids=["prefix", "prompt", "dora"],
+)
+def test_other_adapters_export_as_peft_saves_them(ranks, tmp_path, config):
+    def run(world):
+        model = shard(copy.deepcopy(reference))
+        sm.export(tmp_path / "out", model)
+        sm.save(tmp_path / "checkpoint", model)
+
+    reference = peft.get_peft_model(models.llama(), config)
+    reference.save_pretrained(tmp_path / "peft")
+    ranks(run, 2)
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "command")]) == 0
+    assert_equal([written(tmp_path / "out"), written(tmp_path / "command")], [written(tmp_path / "peft")] * 2)
+
+
 def test_any_other_model_exports_its_state_dict(ranks, tmp_path, capsys):
     def run(world):
         model = shard(net(), BOTH)

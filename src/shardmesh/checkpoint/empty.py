@@ -18,7 +18,6 @@ from shardmesh.checkpoint.tensorfile import Source
 from shardmesh.comm import Group, RankLocal
 from shardmesh.errors import CheckpointError
 from shardmesh.layout import Box
-from shardmesh.tensor import DTensor
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -62,14 +61,13 @@ def empty_init() -> Iterator[None]:
     finally:
         _inside.set(False)
     alive = [x for x in gc.get_objects() if issubclass(type(x), Tensor)]
-    shards = [tape.view(vars(x)["_local"]) for x in alive if type(x) is DTensor and "_local" in vars(x)]
     made = [(x, view) for x in alive if (view := tape.view(x))]
-    empty = {view.memory for view in shards if view}
-    for x, view in made:
-        if isinstance(x, nn.Parameter):
-            remember(None, None, x)
-            empty.add(view.memory)
+    held = [vars(x).get("_local", x) for x in alive if isinstance(x, nn.Parameter)]
+    empty = {view.memory for view in map(tape.view, held) if view}
     empty.update(vars(x)[RECIPE].view.memory for x in alive if RECIPE in vars(x))
+    for x, view in made:
+        if view.memory in empty:
+            remember(None, None, x)
     others = [(x, view) for x, view in made if view.memory not in empty and x.grad_fn is None]
     for (x, _), value in zip(others, tape.values([view for _, view in others])):
         replace(x, value)

@@ -76,7 +76,7 @@ class _Loading:
         manifest, job = self._manifest, self._job
         assert manifest is not None
         manifest.check_files(team.rank, team.size)
-        mesh = next((x.mesh for x in self._model.parameters() if isinstance(x, DTensor)), None)
+        mesh = next((x.mesh for x in tensors_of(self._model).values() if isinstance(x, DTensor)), None)
         reader = Reader(manifest, job, mesh)
         try:
             self._check_model(reader)

@@ -67,23 +67,23 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 
 
 def allocate(model: nn.Module, device: torch.device | str | None) -> None:
-    """Gives memory, in place, to whatever has none. Under FSDP this is collective.
+    """Gives memory, in place, to whatever has none, and moves the rest off the CPU. Under FSDP this is collective.
 
     The device is FSDP's own, or else `device`, that of the other parameters, or the default one.
     """
     tensors = tensors_of(model).values()
-    if not any(x.is_meta for x in tensors):
+    if device is None and not any(x.is_meta for x in tensors):
         return
     device = device or next((p.device for p in model.parameters() if not p.is_meta), torch.get_default_device())
     device = torch.device("cpu" if torch.device(device).type == "meta" else device)
     kept = [x for x in tensors if isinstance(x, DTensor) and x._keeper is not None]
     for keeper in dict.fromkeys(x._keeper for x in kept if x.is_meta):
         keeper.allocate(device)  # type: ignore[union-attr]
-    if kept:  # FSDP has moved the buffers that had memory. The others join them.
+    if kept:  # Buffers go where FSDP computes, which under offloading only the buffers that it has moved tell.
         device = next((x.device for x in (*model.buffers(), *kept) if not x.is_meta and not x.is_cpu), device)
     for x in tensors:
         vars(x).pop(RECIPE, None)
-        if x.is_meta or (x.is_cpu and not kept):
+        if x.is_meta or (x.is_cpu and getattr(x, "_keeper", None) is None):
             move(x, device)
 
 

@@ -19,7 +19,9 @@ _KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
 
 def as_list(optimizers: Optimizers) -> list[Optimizer]:
-    found = [] if optimizers is None else list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    found: Any = (
+        [] if optimizers is None else list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    )
     for item in found:
         if not hasattr(item, "param_groups"):
             raise TypeError(f"Expected an optimizer or a list of them, but got {type(item).__name__}. Is it extra=?")

@@ -68,7 +68,7 @@ def together(group: Group, label: str, step: Callable[[], T]) -> list[T]:
     except Exception as error:
         own, failure = error, (next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError), str(error))
     reports = [(result, failure)] if group.size == 1 else group.all_gather_object((result, failure), label=label)
-    failed = [(rank, *failure) for rank, (_, failure) in zip(group.ranks, reports) if failure]
+    failed: list[Any] = [(rank, *failure) for rank, (_, failure) in zip(group.ranks, reports) if failure]
     if not failed:
         return [result for result, _ in reports]  # type: ignore[misc]
     missing = [rank for rank, kind, _ in failed if kind is CheckpointNotFoundError]

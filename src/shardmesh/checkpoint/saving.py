@@ -65,7 +65,8 @@ def save(
     contents = {"ranks": group.size, "description": describe(model), "state": _merge(trees), "tensors": table}
     job = _Save(folder, contents, state.pieces(tasks[group.rank]))
     if not async_op:
-        return job.run(group)
+        job.run(group)
+        return None
     together(group, "save: snapshot", job.snapshot)
     quiet = _quiet_groups.get().get(group)
     if quiet is None or quiet.closed:  # Its own order, so that training's collectives never wait for the disk.
@@ -143,10 +144,7 @@ class _State:
             while key in self._tensors:
                 key += "'"
             self._keys[id(tensor)] = key, tensor
-            partial = isinstance(tensor, DTensor) and tensor.sharding.gradient is not tensor.sharding
-            self._tensors[key] = (
-                tensor.detach().redistribute(tensor.sharding.gradient.placements) if partial else tensor
-            )
+            self._tensors[key] = tensor.reduced() if isinstance(tensor, DTensor) else tensor
         key = self._keys[id(tensor)][0]
         if isinstance(tensor, DTensor) and not isinstance(tensor, nn.Parameter):
             return {"$tensor": key, "layout": encode_layout(tensor.sharding)}

@@ -94,7 +94,7 @@ class Tape:
             and x.layout is torch.strided
         )
         memory = self._memories.get(id(x.untyped_storage())) if ours else None
-        return memory and View(memory, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
+        return View(memory, x.dtype, x.shape, x.stride(), int(x.storage_offset())) if memory else None
 
     def adopt(self, x: Tensor) -> View:
         storage = x.untyped_storage()
@@ -207,7 +207,7 @@ class Tape:
         real: dict[_Memory, torch.UntypedStorage] = {}
         for index in self._needed(views, end):
             step = self._steps[index]
-            state = step.generator and step.generator.get_state()
+            state = step.generator.get_state() if step.generator else None
             self._run(step, real)
             if step.generator and state is not None:
                 step.generator.set_state(state)
@@ -249,7 +249,10 @@ class _Operators(OperatorMode):
         if _called_by_shardmesh() or any(x.device.type == "meta" and not tape.view(x) for x in tensors):
             return operator(*args, **kwargs)
         random, written = torch.Tag.nondeterministic_seeded in operator.tags, written_arguments(operator, args, kwargs)
-        creates = (not tensors and (random or name in _FACTORIES)) or kwargs.get("device") == torch.device("meta")
+        # `empty(0)` is a placeholder, as in lazy modules.
+        creates = (not tensors and (random or name in _FACTORIES) and args[:1] != ([0],)) or kwargs.get(
+            "device"
+        ) == torch.device("meta")
         deferred = (creates or any(map(tape.view, tensors))) and all(map(tape.view, written))
         if deferred and kwargs.get("layout") in (None, torch.strided):
             meta = map_only(Tensor, lambda x: x if tape.view(x) or not x.ndim else x.to("meta"), (args, kwargs))

@@ -15,7 +15,13 @@ from shardmesh.checkpoint.manifest import dtype_name, dtype_named
 from shardmesh.checkpoint.ranks import CheckpointTypeError
 
 # A subclass comes before its base, and any other subclass comes back as the base.
-_SEQUENCES = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset, "$deque": deque}
+_SEQUENCES: dict[str, Any] = {
+    "$size": torch.Size,
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+    "$deque": deque,
+}
 _MAPPINGS = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
 _TEXTS: dict[str, tuple[Any, Callable[[Any], str], Callable[[str], Any]]] = {
     "$float": (float, lambda value: repr(float(value)), float),
@@ -56,7 +62,7 @@ def encode(value: Any, where: str, refer: Refer, depth: int = 0) -> Any:
         if any(isinstance(key, Tensor) for key in value):
             raise CheckpointTypeError(f"Cannot save {where}: it has a tensor as a key. Use the tensor's name.")
         return {tag: [[inner(key, "key"), inner(item, key)] for key, item in value.items()]}
-    if isinstance(value, (list, *_SEQUENCES.values())):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         items = [inner(item, index) for index, item in enumerate(value)]
         if isinstance(value, deque):
             return {"$deque": [items, value.maxlen]}

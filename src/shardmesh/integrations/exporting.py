@@ -25,6 +25,7 @@ from shardmesh.integrations.lazy import Conversion, Held, source_of
 
 MAX_SHARD_SIZE = 5 * 10**9
 
+_SIMPLE_INITIALISATION = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 _logger = logging.getLogger("shardmesh")
 
 Plan = tuple[dict[str, Tensors], Callable[[Path], object]]
@@ -56,8 +57,7 @@ def export(
 def _plan(model: Any, max_bytes: float) -> Plan:
     everything, conversion = state_of(model), Conversion()
     state = {name: x for name, x in everything.items() if isinstance(x, Tensor)}
-    if skipped := everything.keys() - state.keys():
-        _logger.warning("safetensors holds only tensors, so export leaves out %s.", listed(sorted(skipped)))
+    _warn_of(everything.keys() - state.keys())
     if empty := [name for name, x in state.items() if x.is_meta]:
         raise CheckpointError(
             f"Cannot export {listed(empty)}, with no values yet. Call sm.materialize or sm.load first."
@@ -75,6 +75,11 @@ def _plan(model: Any, max_bytes: float) -> Plan:
         kept = _without_ties(model, state)
         original = revert_weight_conversion(model, {name: lazy[name] for name in lazy if name in kept})
     return hub_files.split(_sources(original), max_bytes), lambda folder: _save_configs(model, folder)
+
+
+def _warn_of(skipped: set[str]) -> None:
+    if skipped:
+        _logger.warning("safetensors holds only dense tensors, so export leaves out %s.", listed(sorted(skipped)))
 
 
 def _sources(tensors: dict[str, Any]) -> Tensors:
@@ -131,6 +136,7 @@ def export_checkpoint(checkpoint: PathLike, path: PathLike, max_shard_size: floa
         manifest.check_files()
         nodes = manifest.state("model", 0).items()
         saved = {name: manifest.tensor(n["$tensor"], 0) for name, n in nodes if isinstance(n, dict) and "$tensor" in n}
+        _warn_of(dict(nodes).keys() - saved.keys())
         scratch = memoryview(bytearray(BLOCK))
         for source in set(saved.values()):
             source.verify([whole_box(source.shape)], scratch)
@@ -172,18 +178,20 @@ def _rebuild(description: dict[str, Any]) -> Any:
     config.name_or_path = description["name"]
     with torch.device("meta"):
         model: Any = cls(config)
-        if description["generation_config"]:
-            model.generation_config = transformers.GenerationConfig.from_dict(
-                json.loads(description["generation_config"])
-            )
-        for index, (adapter, text) in enumerate(description["adapters"].items()):
-            import peft
+    if description["generation_config"]:
+        model.generation_config = transformers.GenerationConfig.from_dict(json.loads(description["generation_config"]))
+    for index, (adapter, text) in enumerate(description["adapters"].items()):
+        import peft
 
-            settings = peft.PeftConfig.from_peft_type(**json.loads(text) | {"inference_mode": True})
-            if not description["wrapped"]:
-                model.add_adapter(settings, adapter)
-            elif index:
-                model.add_adapter(adapter, settings)
-            else:
-                model = peft.get_peft_model(model, settings, adapter)
+        options = json.loads(text)
+        # Only the structure is needed, and some ways to initialise read weights or fetch a tokenizer.
+        simple = {key: value for key, value in _SIMPLE_INITIALISATION.items() if isinstance(options.get(key), str)}
+        settings = peft.PeftConfig.from_peft_type(**options | simple)
+        if not description["wrapped"]:
+            model.add_adapter(settings, adapter)
+        elif index:
+            model.add_adapter(adapter, settings)
+        else:
+            model = peft.get_peft_model(model, settings, adapter)
+        vars(model.peft_config[adapter]).update({key: options[key] for key in simple})
     return model

@@ -108,8 +108,9 @@ def _resolve(mesh: DeviceMesh | Group | None, config: FSDPConfig | None) -> tupl
 def _build(cls: Any, name: PathLike, files: Files, prepare: Any, kwargs: dict[str, Any]) -> tuple[nn.Module, list[Any]]:
     """The model with its unread parameters on the meta device, and their sources."""
     on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with _lazily(files), on_cpu:
-        model = cls.from_pretrained(name, **kwargs)
+    with on_cpu:
+        with _lazily(files):
+            model = cls.from_pretrained(name, **kwargs)
         if prepare is not None:
             prepared = prepare(model)
             model = model if prepared is None else prepared

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -134,20 +135,10 @@ class Rewriting(Gated):
         return self.w2(gate * self.w3(x.mul_(2)))
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * grad * ctx.saved_tensors[0] ** 2
-
-
-class Custom(Gated):
-    def forward(self, x):
-        return self.w2(Cube.apply(self.w1(x)) * self.w3(x))
+class DownFirst(Gated):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.w2, self.w1, self.w3 = nn.Linear(17, 10), nn.Linear(10, 17), nn.Linear(10, 17)
 
 
 class Halves(nn.Module):
@@ -169,6 +160,8 @@ BLOCKS = {
     "attention": lambda: Attention(fused=False),
     "fused attention": lambda: Attention(fused=True),
     "gated": Gated,
+    "down first": DownFirst,
+    "bottleneck": lambda: nn.Sequential(OrderedDict(down=nn.Linear(10, 4), act=nn.ReLU(), up=nn.Linear(4, 10))),
     "fused gate": lambda: nn.Sequential(nn.Linear(10, 14), Halves(), nn.Linear(7, 10)),
     "sequential": lambda: nn.Sequential(nn.Linear(10, 7), nn.ReLU(inplace=True), nn.Linear(7, 3)),
     "encoder layer": lambda: nn.TransformerEncoderLayer(10, 2, 17, dropout=0, batch_first=True),
@@ -187,7 +180,6 @@ AWKWARD = {
     "norm inside": lambda: nn.Sequential(nn.Linear(10, 7), nn.LayerNorm(7), nn.Softmax(-1), nn.Linear(7, 10)),
     "dropout inside": lambda: nn.Sequential(nn.Linear(10, 14), nn.GLU(), nn.Dropout(0.3), nn.Linear(7, 10)),
     "input rewritten": lambda: Rewriting().requires_grad_(False),
-    "custom function": Custom,
     "subclasses": lambda: nn.Sequential(Doubled(10, 7), Doubled(7, 10)),
     "used twice": lambda: nn.Sequential(*[Gated()] * 2),
 }

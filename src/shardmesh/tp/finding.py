@@ -161,8 +161,11 @@ def _is_interleaved(fused: _Projection) -> bool:
 def _mlp(free: list[_Projection], module: nn.Module, ranks: int) -> Block | None:
     free = [p for p in free if not p.role]
     chain = isinstance(module, nn.Sequential)
+    if len(free) > 2 and _DOWN.fullmatch(free[0].leaf):  # declared before its gate and up
+        free.insert(2, free.pop(0))
     for index, up in enumerate(free):
-        if _DOWN.fullmatch(up.leaf) or up.outputs < ranks:
+        bottleneck = len(free) == 2 and up.outputs < up.inputs
+        if (_DOWN.fullmatch(up.leaf) and not bottleneck) or up.outputs < ranks:
             continue
         later = free[index + 1 : index + (2 if chain else 3)]
         # It leads back to the input's width, perhaps from half of a fused gate and up, or it is simply the next layer.

@@ -48,6 +48,8 @@ thread = _Thread()
 class Forward:
     """An instance attribute that stands in for a method of `module`, and follows it through `copy.deepcopy`."""
 
+    module: Any
+
     def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, method: str = "forward") -> None:
         self.module, self.mesh, self.name = module, mesh, name or type(module).__name__
         self.own: Callable[..., Any] = getattr(module, method)
@@ -118,10 +120,10 @@ class Column(_Linear):
 
     @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x, weight, bias = first(args, kwargs), self.module.weight, self.module.bias
-        self.check(x, weight)  # type: ignore[arg-type]
+        x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
+        self.check(x, weight)
         if len(args) + len(kwargs) == 1 and (bias is None or self.is_local(bias)) and self.fits(x, weight):
-            local = linear(self._shared(x), self.matrix(weight), None if bias is None else bias._local)  # type: ignore
+            local = linear(self._shared(x), self.matrix(weight), None if bias is None else bias._local)
             y = wrap(local, self.result)
         else:
             y = self.own(*args, **kwargs)
@@ -162,8 +164,8 @@ class Row(_Linear):
 
     @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x, weight, bias = first(args, kwargs), self.module.weight, self.module.bias
-        self.check(x, weight)  # type: ignore[arg-type]
+        x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
+        self.check(x, weight)
         if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
             return self.whole(self.own(*args, **kwargs))
         y = self.reduce(linear(shard_as(x, self.source, self.name), self.matrix(weight)), self.name)
@@ -177,7 +179,7 @@ class Embedding(Forward):
 
     @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.check(first(args, kwargs), self.module.weight)  # type: ignore[arg-type]
+        self.check(_first(args, kwargs), self.module.weight)
         return self.whole(self.own(*args, **kwargs))
 
 
@@ -209,7 +211,7 @@ class Experts(Forward):
         tokens, chosen, scores = map(self.whole, inspect.signature(self.own).bind(*args, **kwargs).args)
         self.check((tokens, chosen, scores), tokens)
         stacks = {name: shard_as(x, Layout(self.mesh, [Shard(0)], x.shape), self.name) for name, x in stacks.items()}
-        counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]  # type: ignore[arg-type]
+        counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]
         start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
         rows, slots = ((chosen >= start) & (chosen < start + count)).nonzero(as_tuple=True)
         shared = Route([share(self.mesh.group())])
@@ -225,5 +227,5 @@ class Experts(Forward):
         return route(partial, partial.replicated)(summed, self.name)
 
 
-def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else next(iter(kwargs.values()), None)

@@ -18,7 +18,7 @@ class ColumnParallelLinear(nn.Linear):
     """An `nn.Linear` whose output features are divided among the ranks of `group`, or of the current context.
 
     It returns a DTensor that is sharded on the last dimension, or with `gather_output` a plain tensor.
-    With `heads`, each rank gets whole attention heads, out of that many.
+    With `heads`, each rank gets whole attention heads, out of that many. `factory` is `device` and `dtype`.
     """
 
     def __init__(
@@ -30,12 +30,11 @@ class ColumnParallelLinear(nn.Linear):
         *,
         group: Ranks = None,
         heads: int | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        **factory: Any,
     ) -> None:
         mesh = as_mesh(group)
         shard = _shard(0, out_features, heads, mesh)
-        super().__init__(in_features, out_features, bias, device, dtype)
+        super().__init__(in_features, out_features, bias, **factory)
         _place(self, mesh, weight=shard, bias=shard)
         forwards.Column(self, mesh, "", gather_output)
 
@@ -51,12 +50,11 @@ class RowParallelLinear(nn.Linear):
         *,
         group: Ranks = None,
         heads: int | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        **factory: Any,
     ) -> None:
         mesh = as_mesh(group)
         shard = _shard(1, in_features, heads, mesh)
-        super().__init__(in_features, out_features, bias, device, dtype)
+        super().__init__(in_features, out_features, bias, **factory)
         _place(self, mesh, weight=shard)
         forwards.Row(self, mesh, "")
 
@@ -71,11 +69,10 @@ class VocabParallelEmbedding(nn.Embedding):
         padding_idx: int | None = None,
         *,
         group: Ranks = None,
-        device: Any = None,
-        dtype: Any = None,
+        **factory: Any,
     ) -> None:
         mesh = as_mesh(group)
-        super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, **factory)
         _place(self, mesh, weight=Shard(0))
         forwards.Embedding(self, mesh, "")
 

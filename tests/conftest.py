@@ -42,3 +42,10 @@ def ranks():
     yield run
     if pool:
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from tests import models  # only the tests that need transformers pay for importing it
+
+    return models.save_llama(tmp_path_factory.mktemp("tiny model"))

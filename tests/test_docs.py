@@ -28,7 +28,7 @@ def execute(world, code):
 def test_code_in_the_manual(ranks, code, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = code.replace(HUB_MODEL, str(model_folder))
-    if "sm.init(" in code or "init_process_group(" in code and "spawn(" not in code:
+    if "sm.init(" in code or ("init_process_group(" in code and "spawn(" not in code):
         ranks(execute, 2, code, backend=None)
     else:
         execute(None, code)

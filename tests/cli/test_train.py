@@ -16,7 +16,6 @@ from tests.fsdp.parity import assert_same, on_both, pair
 from tests.models import TEXT
 
 
-
 @pytest.fixture
 def text(tmp_path):
     path = tmp_path / "my [notes].txt"

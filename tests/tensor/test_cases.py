@@ -162,14 +162,29 @@ def test_data_parallel_ranks_keep_their_own_seeds(ranks):
     assert first == second and own != other
 
 
-def test_attention_dropout_differs_between_shards_but_not_between_replicas(ranks):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_attention_dropout_differs_between_shards_but_not_between_replicas(ranks, device):
     def run(world):
         torch.manual_seed(world.rank // 2)
-        x = sm.distribute(values(1, 1, 6, 4).expand(1, 2, 6, 4), sm.DeviceMesh((2, 2)), [R, S(1)])
+        x = sm.distribute(values(1, 1, 6, 4, device=device).expand(1, 2, 6, 4), sm.DeviceMesh((2, 2)), [R, S(1)])
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).to_local().tolist(), torch.rand(()).item()
 
     results, after = zip(*ranks(run, 4))
     assert results[0] == results[2] != results[1] == results[3] and len(set(after)) == 1
+
+
+@pytest.mark.parametrize("placement", [S(0), S(1), S(1, sizes=(1, 1, 0)), S(2)], ids=str)
+def test_attention_dropout_on_a_cpu_is_that_of_one_process(ranks, placement):
+    def attend(q, k, v):
+        torch.manual_seed(0)
+        masks = {"is_causal": True}, {"attn_mask": torch.ones(5, 5).tril(-1).bool()}, {"attn_mask": values(4, 1, 5)}
+        return [F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, enable_gqa=True, **mask) for mask in masks]
+
+    def run(world):
+        keys = [(values(2, 2, 5, 3, seed=seed), R) for seed in (1, 2)]
+        compare(attend, sm.DeviceMesh(), (values(2, 4, 5, 3), placement), *keys)
+
+    ranks(run, 3)
 
 
 def test_softmax_and_cross_entropy_of_masked_and_huge_scores(ranks):

@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: opdb kills train test lint stress
+.PHONY: bench opdb kills train test lint stress
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 kills: .venv/.dev
 	$(BIN)/python -m tests.checkpoint.kills $(ARGS)

@@ -90,3 +90,8 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print(f"\n{title}\n{setting(*packages)}\n")
     for row in table:
         print("| " + " | ".join(text.ljust(width) for text, width in zip(row, widths)) + " |", flush=True)
+
+
+def headline(name: str, ratio: float) -> None:
+    """Prints a ratio for the README's chart."""
+    print(f"\nHeadline: {name}: {ratio:.2f}×", flush=True)

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import shardmesh as sm
-from benchmarks.harness import PeakMemory, interleave, print_table
+from benchmarks.harness import PeakMemory, headline, interleave, print_table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTENDERS = [
@@ -126,6 +126,9 @@ def main() -> None:
     rows = [(name, 1e3 * t, t / seconds.get("compute", torch.nan), fsdp2 / t) for name, t in seconds.items()]
     header = ["contender", "ms", "time / compute", "better FSDP2 / time"]
     print_table(f"Step time: {title}", header, rows, "transformers")
+    if "shardmesh" in seconds and fsdp2 > 0:
+        name = {"llama": "small Llama", "smollm2": "SmolLM2"}[args.model]
+        headline(f"FSDP step, {name}, {args.tokens:,} tokens / FSDP2", fsdp2 / seconds["shardmesh"])
 
 
 if __name__ == "__main__":

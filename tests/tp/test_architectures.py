@@ -199,3 +199,14 @@ def test_pretrained_models_generate_the_same_tokens(ranks, name):
         assert counts(calls)["all_gather"] == 12 * 2 + 1  # inputs and logits
 
     ranks(run, 2)
+
+
+def test_save_pretrained_refuses_shards(ranks, tmp_path):
+    model = zoo.build("llama")
+
+    def run(world):
+        with pytest.raises(Exception, match=r"sm\.export"):
+            sm.parallelize(copy.deepcopy(model), world).save_pretrained(tmp_path / str(world.rank))
+
+    ranks(run, 2)
+    assert not list(tmp_path.rglob("*.safetensors"))

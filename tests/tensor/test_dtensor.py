@@ -221,6 +221,7 @@ def test_mistakes_get_errors_with_the_numbers(mesh):
         "only for real scalar outputs": lambda: x.clone().requires_grad_().backward(),
         "cannot be pickled": lambda: pickle.dumps(x),
         "no one address.*sm.export": x.data_ptr,
+        "torch.func cannot": lambda: torch.func.grad(lambda y: (x * y).sum())(values(4)),
         "one on each rank": lambda: x.set_(values(3)),
     }
     for message, mistake in mistakes.items():

@@ -102,6 +102,8 @@ CASES = {
     "glu": case(F.glu, ((5, 14), S(1, segments=(1, 1)))),
     "keywords": case(lambda x, y: x[..., :1].baddbmm(batch2=y.mT, batch1=x, beta=2), *[((4, 2, 3), S(0))] * 2),
     "filled": case(lambda x: x.new_zeros(5, 9)[:, :7].copy_(x), (X, S(0))),
+    "group norm": case(lambda x, w: F.group_norm(x, 2, w, eps=0), ((2, 4, 3), S(0)), ((4,), R), backward=[REDUCE]),
+    "pixel shuffle": case(lambda x: F.pixel_shuffle(x, 2), ((1, 4, 2, 2), S(0))),
     "pooling": case(lambda x: (F.max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 2)), ((2, 3, 5, 5), S(0))),
     "foreach": case(lambda x, y: torch._foreach_mul([x, y], [x, y]), (X, S(0)), (W, S(1))),
     "fallback": case(torch.linalg.inv, ((4, 4), S(0)), forward=[GATHER]),

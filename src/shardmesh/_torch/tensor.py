@@ -18,6 +18,7 @@ _APPLY = vars(torch._C._FunctionBase)["apply"]
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Some derivatives are zeros with no memory, which cannot be sent.
 is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 without_interception = torch._C.DisableTorchFunctionSubclass
 
 # What reaches `__torch_dispatch__` when C++ copies a wrapper's handle, or asks for its value as a number.

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh._torch.tensor import apply_directly, hide_from_compiler, is_symbolic_zero
+from shardmesh._torch.tensor import apply_directly, hide_from_compiler, in_transform, is_symbolic_zero
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Partial, Placement, Replicate, Shard
 from shardmesh.layout.placements import Cut
@@ -56,6 +56,8 @@ class Route:
     @hide_from_compiler
     def __call__(self, local: Tensor, label: str) -> Tensor:
         """The moved shard, which may alias `local`."""
+        if self.steps and in_transform():
+            raise RuntimeError(f"torch.func cannot transform the collectives of {label}. Use torch.autograd.grad.")
         if local.requires_grad and self.steps and torch.is_grad_enabled():
             return _move(local, self, label)
         for kernel in self.kernels:

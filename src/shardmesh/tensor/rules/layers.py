@@ -48,7 +48,8 @@ def per_sample(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Rule:
     # Group norm refuses a lone value for each channel, which a shard of one sample could be.
     if x.ndim < (3 if func.__name__ == "group_norm" else 4) or x.shape[2:].numel() == 1:
         raise Unsupported
-    return along(x, range(1, x.ndim))
+    # A sample of zeros could put NaN in the gradient of group norm's weight, and it accepts an empty batch.
+    return along(x, range(1, x.ndim), pads=func.__name__ != "group_norm")
 
 
 def _statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

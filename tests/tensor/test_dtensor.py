@@ -220,7 +220,7 @@ def test_mistakes_get_errors_with_the_numbers(mesh):
         "Dimension out of range": lambda: x.sum(2),
         "only for real scalar outputs": lambda: x.clone().requires_grad_().backward(),
         "cannot be pickled": lambda: pickle.dumps(x),
-        "no one address.*sm.export": x.data_ptr,
+        "no one address.*sm.export": lambda: int(x.data_ptr()),
         "torch.func cannot": lambda: torch.func.grad(lambda y: (x * y).sum())(values(4)),
         "one on each rank": lambda: x.set_(values(3)),
     }

@@ -1,5 +1,6 @@
 """Questions about a tensor that its values do not decide, and those that bring its values to Python."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from shardmesh._torch import tensor as private
@@ -19,15 +20,29 @@ def on_shard(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*map_tensors(lambda x: x._local if type(x) is DTensor else x, args), **kwargs)
 
 
-@fact("data_ptr")
-def address(func: Any, x: DTensor) -> int:
-    """Whoever asks for an address is about to read `numel()` elements there."""
-    if not x.sharding.is_replicated:
+@dataclass(frozen=True)
+class _Address:
+    """Tells whether two DTensors are tied. Whoever wants the number is about to read `numel()` elements there."""
+
+    storage: int
+    offset: int
+
+    def __index__(self, *_: Any) -> int:
         raise RuntimeError(
-            f"{x!r} has no one address, because its values are spread over ranks. To write a model to files, use "
+            "This DTensor has no one address, because its values are spread over ranks. To write a model to files, use "
             "sm.export or sm.save. Elsewhere, pass x.full_tensor(), or this rank's shard, x.to_local()."
         )
-    return x._local.data_ptr()
+
+    __add__ = __radd__ = __index__
+    _as_parameter_ = property(__index__)  # ctypes asks for this
+
+
+@fact("data_ptr")
+def address(func: Any, x: DTensor) -> int | _Address:
+    local = x._local
+    if x.sharding.is_replicated:
+        return local.data_ptr()
+    return _Address(private.storage_id(local), int(local.storage_offset()))
 
 
 @fact("dim_order")

@@ -198,6 +198,9 @@ def main():
     header = ["ms", "shardmesh", "torch.distributed.checkpoint", "speed-up", "write and fsync", "shardmesh / write"]
     size = sum(nbytes for _, nbytes in results) / MIB
     harness.print_table(f"{args.model} with AdamW state, {size:,.0f} MiB, on {args.ranks} ranks", header, rows)
+    for title, _, _, ratio, *_ in rows:
+        if title in ("save, over the last one", "load, files on disk"):
+            harness.headline(f"Checkpoint {title} / PyTorch's", ratio)
 
 
 if __name__ == "__main__":

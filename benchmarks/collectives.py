@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.harness import geometric_mean, interleave, print_table
+from benchmarks.harness import geometric_mean, headline, interleave, print_table
 
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
 SIZES = [4**power for power in range(2, 14)]
@@ -140,6 +140,7 @@ def main() -> None:
     rows = [[name, *map(geometric_mean, zip(*own)), min(row[0] for row in own)] for name, own in ratios.items()]
     header = ["ranks", *(f"× {peer}" for peer in peers), "worst cell, × Open MPI"]
     print_table("How many times as fast shardmesh is, by geometric mean", header, rows, "openmpi", "mpi4py")
+    headline("Collectives, geometric mean / Open MPI", rows[-1][1])
 
 
 if __name__ == "__main__":

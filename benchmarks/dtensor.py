@@ -11,7 +11,7 @@ from torch.distributed import tensor as theirs
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardmesh as sm
-from benchmarks.harness import geometric_mean, interleave, print_table
+from benchmarks.harness import geometric_mean, headline, interleave, print_table
 from shardmesh.tensor import wrap
 
 # x and y are sharded by rows; the matrix w and the vector b are replicated.
@@ -98,7 +98,8 @@ def measure(world):
     ]
     table("A function's first call, µs", first)
     table("The first call with a new shape, µs", fresh)
-    table("Later calls, µs", [row(title, steady(fn, 200)) for title, fn in FUNCTIONS.items()])
+    table("Later calls, µs", later := [row(title, steady(fn, 200)) for title, fn in FUNCTIONS.items()])
+    headline("A DTensor call, geometric mean / PyTorch's", geometric_mean(row[-1] for row in later))
     table("Forward and backward, µs", [row(fn.__name__, steady(fn, 10, grad=True)) for fn in (chain, layers)])
     dist.destroy_process_group()
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as theirs
 
 import shardmesh as sm
-from benchmarks.harness import interleave, print_table
+from benchmarks.harness import headline, interleave, print_table
 from benchmarks.training import small_llama
 
 CONTENDERS = {
@@ -129,6 +129,9 @@ def main() -> None:
         title = f"Training on {args.tokens} tokens" if task == "train" else f"Decoding {args.new_tokens} tokens"
         rows = [(CONTENDERS[name], time * scale, time / times[args.contenders[0]]) for name, time in times.items()]
         print_table(f"{title}, {args.ranks} ranks", ["", unit, "relative"], rows, "transformers")
+        if {"shardmesh", "pytorch", "pytorch-tuned"} <= times.keys():
+            name = "Tensor-parallel step" if task == "train" else "Tensor-parallel decoding"
+            headline(f"{name} / PyTorch's", min(times["pytorch"], times["pytorch-tuned"]) / times["shardmesh"])
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
 from shardmesh.comm.transports.network.wire import Wire
 
+Counts = Sequence[Sequence[int]]
 Runs = Sequence[Tensors]
 """For each rank, its run of each tensor."""
 Step = list[tuple[int, slice]]
@@ -51,6 +52,7 @@ class GlooTransport(Wire):
     def __init__(self, members: Members, hosts: Sequence[Sequence[int]]) -> None:
         super().__init__(members)
         self._hosts, self._scratch = hosts, Scratch()
+        self._routes: dict[int, tuple[set[int], set[int]]] = {}
         self._home = next(host for host in hosts if self.rank in host)
         self._seats = {rank: seat for host in hosts for seat, rank in enumerate(host)}
         self._agents = self._agents_of(self.rank)
@@ -72,18 +74,24 @@ class GlooTransport(Wire):
             self.exchange(self._peers, {}, {})
 
     def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        peers, carries = self._routes.get(call.root) or self._routes.setdefault(call.root, self._route(call.root))
         with self.collective(call):
             self._meet_at_home(call)
-            # The hosts' first ranks swap headers in every kind of call, so they find any mismatch, and the others hear
-            # of it while they wait at home. Besides them, only the ranks that carry the data need the network.
-            teams = [self._agents_of(call.root), [host[0] for host in self._hosts]]
-            peers = {peer for team in teams if self.rank in team for peer in team} - {self.rank}
             if self.rank == call.root:
-                self.exchange(peers, dict.fromkeys(self._agents, inputs), {})
+                self.exchange(peers, dict.fromkeys(peers & carries, inputs), {})
                 _copy(inputs, outputs)
             elif peers:
-                self.exchange(peers, {}, {call.root: outputs} if self.rank in teams[0] else {})
-            self._spread_at_home(call, [outputs if rank == call.root else () for rank in range(self.size)])
+                self.exchange(peers, {}, {call.root: outputs} if self.rank in carries else {})
+            self._broadcast_at_home(call, outputs)
+
+    def _route(self, root: int) -> tuple[set[int], set[int]]:
+        """Whom this rank swaps headers with in a broadcast, and the ranks that carry its data.
+
+        The hosts' first ranks swap headers in every kind of call, so they find any mismatch, and the others hear of it
+        while they wait at home. Besides them, only the root's agents need the network.
+        """
+        teams = [set(self._agents_of(root)), {host[0] for host in self._hosts}]
+        return {peer for team in teams if self.rank in team for peer in team} - {self.rank}, teams[0]
 
     def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         with self.collective(call):
@@ -142,6 +150,9 @@ class GlooTransport(Wire):
     def _meet_at_home(self, call: Call) -> None:
         pass
 
+    def _broadcast_at_home(self, call: Call, tensors: Tensors) -> None:
+        """Copies the tensors of the root's agent to the others."""
+
     def _spread_at_home(self, call: Call, runs: Runs) -> None:
         """Fills all runs, of which each rank has its own and its clients'."""
 
@@ -156,7 +167,7 @@ class GlooTransport(Wire):
         targets[0].copy_(sources[0])
 
 
-def _runs(tensors: Tensors, counts: Sequence[Sequence[int]]) -> Runs:
+def _runs(tensors: Tensors, counts: Counts) -> Runs:
     return list(zip(*(x.view(-1).split_with_sizes(list(sizes)) for x, sizes in zip(tensors, counts))))
 
 

@@ -1,6 +1,6 @@
 """Shared memory within each host, and Gloo between hosts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from shardmesh.comm.calls import Call, ReduceOp, widened
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
-from shardmesh.comm.transports.network.gloo import GlooBackend, GlooTransport, Runs
+from shardmesh.comm.transports.network.gloo import Counts, GlooBackend, GlooTransport, Runs
 from shardmesh.comm.transports.shm import ShmBackend, segment
 from shardmesh.errors import CommunicationError, PeerLostError, RankMismatchError
 
@@ -32,7 +32,7 @@ class HierarchicalTransport(GlooTransport):
         return False
 
     def _at_home(
-        self, method: str, call: Call, inputs: Tensors, outputs: Tensors, counts: Sequence[Sequence[int]] = ()
+        self, method: str, call: Call, inputs: Tensors, outputs: Tensors, counts: Callable[[], Counts] = tuple
     ) -> None:
         """Runs one stage of `call` among this host's ranks, under the digest of the whole."""
         self.stage += 1
@@ -42,7 +42,9 @@ class HierarchicalTransport(GlooTransport):
             if method == "all_to_all":  # Its tensors differ between ranks, and `nbytes` may not.
                 nbytes = call.nbytes
             op = ReduceOp.SUM if call.op is ReduceOp.AVG else call.op  # The last stage divides.
-            stage = call.cache[key] = Call(call.name, op=op, counts=counts, nbytes=nbytes)
+            stage = call.cache[key] = Call(
+                call.name, op=op, root=self._keepers[call.root], counts=counts(), nbytes=nbytes
+            )
             stage.digest, stage.text = call.digest, call.text
         try:
             getattr(self._local, method)(stage, inputs, outputs) if inputs else self._local.barrier(stage)
@@ -55,7 +57,7 @@ class HierarchicalTransport(GlooTransport):
                 raise self.missed(self._home[error.peer]) from None
             raise
 
-    def _kept(self, runs: Runs) -> list[list[int]]:
+    def _kept(self, runs: Runs) -> Counts:
         """For each run, the counts that give all of it to the rank of this host that is its owner's agent."""
         seats = range(len(self._home))
         return [
@@ -65,9 +67,12 @@ class HierarchicalTransport(GlooTransport):
     def _meet_at_home(self, call: Call) -> None:
         self._at_home("barrier", call, (), ())
 
+    def _broadcast_at_home(self, call: Call, tensors: Tensors) -> None:
+        self._at_home("broadcast", call, tensors, tensors)
+
     def _spread_at_home(self, call: Call, runs: Runs) -> None:
         own = [x if keeper == self._seat else x.new_empty(0) for keeper, row in zip(self._keepers, runs) for x in row]
-        self._at_home("all_gather", call, own, [x for row in runs for x in row], self._kept(runs))
+        self._at_home("all_gather", call, own, [x for row in runs for x in row], lambda: self._kept(runs))
 
     def _reduce_at_home(self, call: Call, runs: Runs) -> dict[int, Tensors]:
         runs = [self._widened(row) for row in runs]
@@ -76,7 +81,7 @@ class HierarchicalTransport(GlooTransport):
             for keeper, row in zip(self._keepers, runs)
         ]
         inputs, outputs = ([x for row in rows for x in row] for rows in (runs, shares))
-        self._at_home("reduce_scatter", call, inputs, outputs, self._kept(runs))
+        self._at_home("reduce_scatter", call, inputs, outputs, lambda: self._kept(runs))
         return {rank: shares[rank] for rank in (self.rank, *self._clients)}
 
     def _all_reduce_at_home(self, call: Call, inputs: Tensors) -> Tensors:
@@ -93,7 +98,7 @@ class HierarchicalTransport(GlooTransport):
         counts = [[call.counts[source][target] for target in self._home] for source in self._home]
         sent, received = _as_one(sources), _as_one(targets)
         inbox = sources[0].new_empty(sum(map(len, targets))) if received is None else received
-        self._at_home("all_to_all", call, [torch.cat(list(sources)) if sent is None else sent], [inbox], counts)
+        self._at_home("all_to_all", call, [torch.cat(list(sources)) if sent is None else sent], [inbox], lambda: counts)
         if received is None:
             for target, run in zip(targets, inbox.split_with_sizes(list(map(len, targets)))):
                 target.copy_(run)

@@ -20,10 +20,9 @@ from shardmesh.comm.plans import even_sizes
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
 from shardmesh.comm.transports.network.connect import patience
+from shardmesh.comm.transports.network.gloo import Counts
 from shardmesh.comm.transports.shm import segment
 from shardmesh.errors import CommunicationError
-
-Counts = Sequence[Sequence[int]]
 
 _PADDING = 1 << 20
 """Uneven parts are padded to the longest, unless that doubles the bytes and adds more than this many."""

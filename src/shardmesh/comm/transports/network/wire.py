@@ -61,7 +61,10 @@ class Wire(Transport):
         links, digest = self._links.to, self._call.digest
         sends: list[tuple[int, Any]] = []
         for peer in peers:
-            small, large, inline = self._sort(outgoing.get(peer, ()))
+            if peer not in outgoing:
+                links[peer].post(Kind.CALL, digest)
+                continue
+            small, large, inline = self._sort(outgoing[peer])
             links[peer].post(Kind.CALL, digest, small if inline else ())
             if not inline:
                 large.append(empty(sum(x.nbytes for x in small)))

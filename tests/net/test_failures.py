@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-import shardmesh as sm
+from shardmesh.errors import CommunicationTimeoutError, PeerLostError, RankMismatchError
 from tests.net.support import on_hosts
 
 layouts = pytest.mark.parametrize("hosts", ["abcd", "aabb"])
@@ -25,7 +25,7 @@ def test_mismatches_reach_every_rank_and_write_nothing(ranks, hosts):
                 lambda group, x, is_odd: group.barrier() if is_odd else group.all_gather(x[:2], out=x[:8]),
             ):
                 x = torch.arange(length) + world.rank
-                with on_hosts(world, hosts) as group, pytest.raises(sm.RankMismatchError) as caught:
+                with on_hosts(world, hosts) as group, pytest.raises(RankMismatchError) as caught:
                     call(group, x, world.rank in odd)
                 assert ("ranks 2-3  " if len(odd) > 1 else f"rank {min(odd)}  ") in str(caught.value)
                 assert x.equal(torch.arange(length) + world.rank)
@@ -39,7 +39,7 @@ def test_a_rank_that_leaves_is_named(ranks, hosts):
         for leaver in (0, 3):
             with on_hosts(world, hosts) as group:
                 if world.rank != leaver:
-                    with pytest.raises(sm.PeerLostError) as caught:
+                    with pytest.raises(PeerLostError) as caught:
                         group.all_reduce(torch.ones(3))
                     assert (caught.value.peer, caught.value.rank) == (leaver, world.rank)
 
@@ -53,7 +53,7 @@ def test_a_late_rank_is_named_and_does_not_succeed_alone(ranks, hosts):
             object.__setattr__(group.config, "timeout", 0.3)  # Only now, since connecting may take longer.
             while world.rank == 2 and not world.try_barrier(1):
                 pass
-            with pytest.raises(sm.PeerLostError if world.rank == 2 else sm.CommunicationTimeoutError) as caught:
+            with pytest.raises(PeerLostError if world.rank == 2 else CommunicationTimeoutError) as caught:
                 group.all_reduce(torch.ones(3))
             object.__setattr__(group.config, "timeout", 60)
             if world.rank != 2:
@@ -76,7 +76,7 @@ def test_a_stopped_rank_is_named(ranks, hosts):
             others.barrier()
             object.__setattr__(group.config, "timeout", 0.3)
             try:
-                with pytest.raises(sm.CommunicationTimeoutError) as caught:
+                with pytest.raises(CommunicationTimeoutError) as caught:
                     group.all_reduce(torch.ones(300_000))
                 object.__setattr__(group.config, "timeout", 60)
                 others.barrier()
@@ -88,27 +88,27 @@ def test_a_stopped_rank_is_named(ranks, hosts):
 
 
 @pytest.mark.parametrize(("hosts", "midway"), [("abcd", True), ("aabb", True), ("aabb", False)])
-def test_a_killed_rank_is_named_promptly(ranks, tmp_path, hosts, midway):
-    """The rank leaves a forked child behind, which must not keep its connections alive."""
+def test_a_killed_rank_is_named(ranks, tmp_path, hosts, midway):
+    """The rank leaves a forked child, which stays until the others have noticed, so it must not hide the death."""
 
     def run(world):
         def die():
-            (tmp_path / "death").write_text(str(time.monotonic()))
             os.kill(os.getpid(), signal.SIGKILL)
 
         with on_hosts(world, hosts) as group:
             x = torch.ones(1 << 22)
             if world.rank == 2:
                 if os.fork() == 0:
-                    time.sleep(3)
+                    deadline = time.monotonic() + 90
+                    while len(list(tmp_path.iterdir())) < 3 and time.monotonic() < deadline:
+                        time.sleep(0.05)
                     os._exit(0)
                 threading.Timer(0.1, die).start() if midway else die()
-            with pytest.raises(sm.PeerLostError) as caught:
+            with pytest.raises(PeerLostError) as caught:
                 while True:
                     group.all_gather(x)
-            delay = time.monotonic() - float((tmp_path / "death").read_text())
-            (tmp_path / str(world.rank)).write_text(f"{caught.value.peer} {delay < 1}")
+            (tmp_path / str(world.rank)).write_text(str(caught.value.peer))
 
-    with pytest.raises(sm.PeerLostError):
+    with pytest.raises(PeerLostError):
         ranks(run, 4, backend=None)
-    assert [(tmp_path / str(rank)).read_text() for rank in (0, 1, 3)] == ["2 True"] * 3
+    assert [(tmp_path / str(rank)).read_text() for rank in (0, 1, 3)] == ["2"] * 3

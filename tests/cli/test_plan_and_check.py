@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -6,11 +7,11 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardmesh as sm
-from shardmesh.cli import check, main
+from shardmesh.cli import check, estimate, main
 from tests import models
 
-# Large enough that FSDP's default buckets divide it.
-SIZES = {"hidden_size": 384, "intermediate_size": 3500, "num_hidden_layers": 4, "vocab_size": 2000}
+SIZES = {"hidden_size": 48, "intermediate_size": 280, "num_hidden_layers": 4, "vocab_size": 160}
+BUCKET_MB = 0.25  # small enough to divide that model
 
 
 def planned(capsys, *arguments):
@@ -25,7 +26,8 @@ def held(tensors):
 def measure(world, tp, tied):
     mesh = sm.DeviceMesh({"dp": -1, "tp": tp})
     model = models.llama(**SIZES, tie_word_embeddings=tied)
-    model = sm.FSDP(sm.parallelize(model, mesh["tp"]) if tp > 1 else model, mesh=mesh["dp"])
+    model = sm.parallelize(model, mesh["tp"]) if tp > 1 else model
+    model = sm.FSDP(model, sm.FSDPConfig(bucket_mb=BUCKET_MB), mesh["dp"])
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     gathered, peaks, original = [], [0], sm.Group.all_gather
 
@@ -59,7 +61,8 @@ def measure(world, tp, tied):
 
 
 @pytest.mark.parametrize(("size", "tp", "tied"), [(2, 1, True), (2, 2, False), (4, 1, False), (4, 2, True)])
-def test_the_plan_is_within_five_percent_of_a_real_run(ranks, tmp_path, size, tp, tied, capsys):
+def test_the_plan_is_within_five_percent_of_a_real_run(ranks, tmp_path, size, tp, tied, monkeypatch, capsys):
+    monkeypatch.setattr(estimate, "FSDPConfig", partial(sm.FSDPConfig, bucket_mb=BUCKET_MB))
     with torch.device("meta"):
         models.llama(**SIZES, tie_word_embeddings=tied).config.save_pretrained(tmp_path)
     plan = planned(capsys, "--model", tmp_path, "--ranks", size, "--tp", tp, "--tokens", 32)["plan"]

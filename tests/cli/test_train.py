@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from safetensors.torch import load_file
 import shardmesh as sm
 from shardmesh.cli import main, train
 from shardmesh.cli.builtin import ByteTransformer
+from shardmesh.cli.common import Refusal
 from shardmesh.cli.corpus import IGNORED, Corpus, read_text
+from shardmesh.cli.train_checks import describe_run
 from tests.fsdp.parity import assert_same, on_both, pair
 from tests.models import TEXT
 
@@ -21,6 +24,13 @@ def text(tmp_path):
     path = tmp_path / "my [notes].txt"
     path.write_text(TEXT)
     return path
+
+
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    """A whole sample takes longer than these tests' training."""
+    monkeypatch.setattr(train, "SAMPLE_BYTES", 2)
+    monkeypatch.setattr(train, "SAMPLE_TOKENS", 5)
 
 
 def command(*arguments):
@@ -50,7 +60,8 @@ def test_under_torchrun(text):
     assert done.stdout.count("step 2/2") == 1
 
 
-def test_transformers_opens_the_result(model_folder, text, tmp_path, capsys):
+def test_transformers_opens_the_result(model_folder, text, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(train, "SAMPLE_TOKENS", 40)
     out = tmp_path / "tuned [1]"
     assert command("--model", model_folder, "--text", text, "--out", out, "--steps", 12, "--lr", 0.02) == 0
     output = capsys.readouterr().out
@@ -138,6 +149,10 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(text):
         (b"text", "--lora 2", "--model"),
         (b"text", "--out {text}/inside", "cannot write"),
         (b"text", "--model {folder} --seq-len 65", "at most 64"),
+        (b"text", "--model {folder} --out {folder}/.", "would be lost"),
+        (b"text", "--out {folder}", "another kind of model"),
+        (b"text", "--model=", "--model is empty"),
+        (b"text", "--out {text}", "cannot write"),
     ],
 )
 def test_bad_input_gets_one_message(model_folder, tmp_path, content, flags, message, capsys):
@@ -147,6 +162,61 @@ def test_bad_input_gets_one_message(model_folder, tmp_path, content, flags, mess
     assert command("--text", text, *[flag.format(text=text, folder=model_folder) for flag in flags.split()]) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("shardmesh:") == 1 and "Traceback" not in error
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [("BertConfig", "not a causal"), ("BartConfig", "not a causal"), ("GPT2Config", "no tokenizer")],
+)
+def test_models_that_cannot_learn_text_are_refused(tmp_path, config, message, capsys):
+    getattr(transformers, config)().save_pretrained(tmp_path)
+    assert command("--model", tmp_path) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("present", "flags"),
+    [("config.json", []), ("adapter_config.json", []), ("model.safetensors.index.json", ["--lora", 2])],
+)
+def test_out_is_not_mixed_with_another_kind_of_model(model_folder, tmp_path, present, flags, capsys):
+    (tmp_path / present).write_text("mine")
+    assert command("--model", model_folder, "--out", tmp_path, *flags) == 1
+    assert "another kind" in capsys.readouterr().err and (tmp_path / present).read_text() == "mine"
+
+
+def test_a_checkpoint_resumes_only_its_own_run(text, tmp_path, capsys):
+    common = ["--text", text, "--checkpoint", tmp_path, "--out", tmp_path, "--steps", 2, "--batch-size", 1, "--seed", 0]
+    assert command(*common) == 0
+    (other := tmp_path / "other").write_text(TEXT[::-1])
+    changes = {"--text": other, "--seq-len": 8, "--seed": 2, "--dtype": "bfloat16", "--steps": 1}
+    for flag, value in changes.items():
+        assert command(*common, flag, value) == 1
+        assert f"{flag} " in capsys.readouterr().err.splitlines()[0]
+    assert command(*common, "--steps", 9, "--lr", 1e18, "--save-every", 9) == 1
+    assert "diverged" in capsys.readouterr().err
+    assert command(*common, "--steps", 3, "--ranks", 3, "--compute-dtype", "float16") == 0
+    assert "Resuming from step 2" in capsys.readouterr().out and text.read_text() == TEXT
+
+
+def test_ranks_that_read_different_texts_are_refused(ranks):
+    def run(world):
+        with pytest.raises(Refusal, match=r"--text is 9 tokens .* on rank 0, but 9 tokens .* on rank 1"):
+            describe_run(Namespace(seq_len=4, seed=1), torch.arange(9) + world.rank, world)
+
+    ranks(run, 2)
+
+
+def test_dropout_resumes_on_the_same_bits_with_few_positions(model_folder, text, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_positions=12, n_embd=8, n_layer=1, n_head=2)
+    for part in (transformers.GPT2LMHeadModel(config), tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    common = ["--model", tmp_path / "base", "--text", text, "--ranks", 4, "--tp", 2]
+    assert command(*common, "--steps", 2, "--out", tmp_path / "whole") == 0
+    for steps in (1, 2):
+        assert command(*common, "--steps", steps, "--checkpoint", tmp_path / "saved", "--out", tmp_path / "again") == 0
+    whole, again = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "again"))
+    assert whole == again
 
 
 def test_a_missing_extra_gets_one_message(model_folder, monkeypatch, capsys):

@@ -10,19 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardmesh as sm
-from shardmesh.cli.common import Refusal, add_mesh_arguments, count, mesh_shape, model_class, opening
+from shardmesh.cli.common import (
+    Refusal,
+    add_backend_argument,
+    add_mesh_arguments,
+    count,
+    mesh_shape,
+    model_class,
+    open_config,
+    opening,
+    refusing,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_mesh_arguments(parser)
     parser.add_argument("--steps", type=count, default=2, help="optimizer steps (default: 2)")
-    parser.add_argument("--backend", type=str.lower, choices=["shm", "gloo", "nccl", "simulated"])
+    add_backend_argument(parser.add_argument)
 
 
 def run(args: argparse.Namespace) -> int:
     shape = mesh_shape(args.ranks, args.tp)
-    with opening(args.model) as transformers:  # before any rank starts
-        model_class(transformers.AutoConfig.from_pretrained(args.model))
+    with opening(args.model):  # before any rank starts
+        model_class(open_config(args.model))
     build = partial(_build, args.model)
     try:
         sm.testing.assert_parity(build, _shard, _loss, shape, steps=args.steps, backend=args.backend)
@@ -34,18 +44,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _build(name: str) -> Any:
-    with opening(name) as transformers:
-        cls = model_class(transformers.AutoConfig.from_pretrained(name))
-        return cls.from_pretrained(name, dtype=torch.float32).to(sm.device())
+    with opening(name):
+        return model_class(open_config(name)).from_pretrained(name, dtype=torch.float32).to(sm.device())
 
 
 def _shard(model: Any, mesh: sm.DeviceMesh) -> Any:
-    try:
+    with refusing(ValueError):
         if mesh["tp"].size > 1:
             sm.parallelize(model, mesh["tp"])
         return sm.FSDP(model, mesh=mesh["dp"])
-    except ValueError as error:
-        raise Refusal(str(error)) from None
 
 
 def _loss(model: Any, batch: int) -> Tensor:

@@ -3,9 +3,10 @@
 import argparse
 import contextlib
 import importlib
-import math
+import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import shardmesh as sm
@@ -27,21 +28,42 @@ def together(world: sm.Group) -> Iterator[None]:
         raise Refusal(reason)
 
 
+@contextlib.contextmanager
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """For errors whose own message tells the user enough."""
+    try:
+        yield
+    except kinds as error:
+        raise Refusal(str(error)) from None
+
+
 def tell(error: Exception) -> None:
     print(f"shardmesh: {error}", file=sys.stderr, flush=True)
 
 
-def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+def positive(kind: Callable[[str], Any], or_zero: bool = False) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         with contextlib.suppress(ValueError):
-            if 0 < (value := kind(text)) < math.inf:
+            if 0 <= (value := kind(text)) < 2**63 and (value or or_zero):
                 return value
-        raise argparse.ArgumentTypeError(f"expected a positive {'whole ' * (kind is int)}number, not {text!r}")
+        wanted = f"{'0 or ' * or_zero}a positive {'whole ' * (kind is int)}number"
+        raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
 
     return parse
 
 
 count = positive(int)
+
+
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # a shell leaves the tilde of --out=~/model
+
+
+def backend(text: str) -> str:
+    usable = [factory.name for factory in sm.backends() if factory.is_available()]
+    if text.lower() not in (usable := sorted({*usable, "simulated"})):
+        raise argparse.ArgumentTypeError(f"this machine has {', '.join(usable)}, and not {text!r}")
+    return text.lower()
 
 
 def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +72,20 @@ def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
 
 
+def add_backend_argument(add: Callable[..., object]) -> None:
+    add("--backend", type=backend, metavar="NAME", help="shm, gloo, nccl or simulated (default: the fastest)")
+
+
 def mesh_shape(ranks: int, tp: int) -> dict[str, int]:
     if ranks % tp:
         raise Refusal(f"{ranks} ranks do not divide by --tp {tp}. Make --ranks a multiple of it.")
     return {"dp": ranks // tp, "tp": tp}
+
+
+def open_config(name: str) -> Any:
+    """Never runs code that comes with a model, about which transformers would ask on every rank."""
+    with opening(name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def model_class(config: Any) -> Any:

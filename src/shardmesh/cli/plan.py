@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from shardmesh.cli.common import Refusal, add_mesh_arguments, count, mesh_shape, model_class, opening
+from shardmesh.cli.common import Refusal, add_mesh_arguments, count, mesh_shape, model_class, open_config, opening
 from shardmesh.cli.estimate import Estimate, estimate
 
 _DTYPES = ["float32", "bfloat16", "float16"]
@@ -46,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     mesh_shape(args.ranks, args.tp)
     dtype, compute_dtype = getattr(torch, args.dtype), getattr(torch, args.compute_dtype or args.dtype)
-    with opening(args.model) as transformers, torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(args.model)
+    config = open_config(args.model)
+    with opening(args.model), torch.device("meta"):
         model = model_class(config)(config).to(dtype)
     estimates = {}
     for tp in sorted({args.tp, *(tp for tp in range(1, _LARGEST_TP + 1) if args.ranks % tp == 0)}):

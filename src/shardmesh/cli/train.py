@@ -4,8 +4,8 @@ This is also the main example: it uses nothing but shardmesh's public API.
 """
 
 import argparse
+import math
 import os
-import tempfile
 from typing import Any
 
 import torch
@@ -13,13 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardmesh as sm
+from shardmesh.cli import train_checks as checks
 from shardmesh.cli.builtin import ByteTransformer
-from shardmesh.cli.common import Refusal, hf_extra, opening, tell, together
+from shardmesh.cli.common import Refusal, hf_extra, open_config, opening, refusing, tell, together
 from shardmesh.cli.corpus import IGNORED, Corpus, encode, read_text
 from shardmesh.cli.report import Report
 from shardmesh.cli.train_options import add_arguments, fill_defaults
 
 __all__ = ["add_arguments", "run"]
+
+SAMPLE_TOKENS, SAMPLE_BYTES = 40, 200
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,7 +31,8 @@ def run(args: argparse.Namespace) -> None:
         size = args.ranks or (0 if args.cpu else torch.cuda.device_count()) or 2
         sm.spawn(train, size, args, prepare(args, size), backend=args.backend)
         return
-    world = sm.init(args.backend)  # torchrun has started the ranks
+    with refusing(ValueError):
+        world = sm.init(args.backend)  # torchrun has started the ranks
     try:
         with together(world):
             text = prepare(args, world.size)
@@ -43,26 +47,8 @@ def run(args: argparse.Namespace) -> None:
 
 def prepare(args: argparse.Namespace, size: int) -> str:
     """Refuses what can be refused before any work is done, and reads the text."""
-    if args.ranks not in (None, size):
-        raise Refusal(f"--ranks is {args.ranks}, but torchrun started {size}. Leave --ranks out.")
-    if size % (args.tp * args.replicas):
-        raise Refusal(f"{size} ranks do not divide by --tp {args.tp} times --replicas {args.replicas}. Change --ranks.")
-    if args.lora and not args.model:
-        raise Refusal("--lora adapts a pretrained model. Name one with --model.")
-    if args.dtype != "float32" and args.compute_dtype:
-        raise Refusal("--compute-dtype needs float32 weights to update. Leave --dtype out.")
-    if args.save_every and not args.checkpoint:
-        raise Refusal("--save-every needs a place to save. Add --checkpoint DIR.")
-    if args.bucket_mb < 0 or args.prefetch < 0:
-        raise Refusal("--bucket-mb and --prefetch cannot be negative.")
-    text = read_text(args.text)
-    for flag, folder in (("--out", args.out), ("--checkpoint", args.checkpoint)):
-        try:
-            if folder is not None:
-                tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
-        except OSError as error:
-            raise Refusal(f"cannot write to {flag} {str(folder)!r}: {error.strerror}.") from None
-    return text
+    checks.check_flags(args, size)
+    return read_text(args.text)
 
 
 def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
@@ -73,6 +59,7 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
     with together(world):
         tokenizer = open_tokenizer(args) if args.model else None
         corpus = Corpus(encode(text, tokenizer), args.seq_len, args.seed)
+    this_run = checks.describe_run(args, corpus.tokens, world)
     with together(world):
         model = build(args, mesh, device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -80,48 +67,55 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
     scaler = torch.amp.GradScaler(device.type, enabled=args.compute_dtype == "float16")
 
     report = Report(world, device)
+    ranks = f"{world.size} {device.type} rank{'s' * (world.size > 1)}"
     report.say(
         f"Training {args.model or 'the built-in transformer'} ({sum(p.numel() for p in trained):,} parameters) on "
-        f"{len(corpus.tokens):,} tokens, with {world.size} {device.type} ranks over {world.backend}."
+        f"{len(corpus.tokens):,} tokens, with {ranks} over {world.backend}."
     )
     done = position = 0
-    if saved := args.checkpoint and resume(args, model, optimizer):
+    if saved := args.checkpoint and resume(args, this_run, model, optimizer):
         done, position = saved["step"], saved["position"]
-        scaler.load_state_dict(saved["scaler"])
+        scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
         report.say(f"Resuming from step {done} of {args.checkpoint}.")
 
     model.train()
     with report.training(done, args.steps):
         for step in range(done + 1, args.steps + 1):
+            # Dropout differs between batches and agrees within a tensor-parallel group, on whatever mesh resumes.
+            torch.manual_seed(hash((args.seed, position, data.rank)))
             batches = []
             for _ in range(args.accumulate):
                 batches.append(corpus.batch(position + data.rank * args.batch_size, args.batch_size))
                 position += data.size * args.batch_size
             loss, tokens = accumulate(model, batches, data, scaler, device)
             scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            if not math.isfinite(loss if scaler.is_enabled() else loss + norm.item()):  # a scaler skips overflows
+                raise Refusal(f"training diverged at step {step}, and that state was not saved. Lower --lr.")
             scaler.step(optimizer)
             scaler.update()
             report.step(step, loss, tokens)
             optimizer.zero_grad()
             if args.checkpoint and (step == args.steps or step % (args.save_every or args.steps) == 0):
-                extra = {"step": step, "position": position, "scaler": scaler.state_dict()}
+                extra = {"step": step, "position": position, "scaler": scaler.state_dict(), "run": this_run}
                 sm.save(args.checkpoint, model, optimizer, extra)
 
     if args.out:
         sm.export(args.out, model)
-        if tokenizer is not None and world.rank == 0:
-            tokenizer.save_pretrained(args.out)
+        with together(world), refusing(OSError):
+            if tokenizer is not None and world.rank == 0:
+                tokenizer.save_pretrained(args.out)
         report.say(f"Wrote the model to {args.out}.")
+    torch.manual_seed(args.seed)
     report.say(f"Sample:\n{sample(model, tokenizer, corpus.batch(0, 1), args.seq_len, device)}")
 
 
 def open_tokenizer(args: argparse.Namespace) -> Any:
+    checks.check_model(args, open_config(args.model))
     with opening(args.model) as transformers:
-        limit = getattr(transformers.AutoConfig.from_pretrained(args.model), "max_position_embeddings", args.seq_len)
-        if args.seq_len > limit > 0:
-            raise Refusal(f"--seq-len is {args.seq_len}, but {args.model} takes at most {limit} tokens.")
-        return transformers.AutoTokenizer.from_pretrained(args.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+    checks.check_tokenizer(args, tokenizer)
+    return tokenizer
 
 
 def build(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.device) -> Any:
@@ -153,13 +147,12 @@ def build(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.device) -
         return sm.from_pretrained(cls, args.model, mesh, config, dtype=getattr(torch, args.dtype), prepare=prepare)
 
 
-def resume(args: argparse.Namespace, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+def resume(args: argparse.Namespace, this_run: dict[str, Any], model: Any, optimizer: torch.optim.Optimizer) -> Any:
     try:
         saved = sm.load(args.checkpoint, model, optimizer)
     except FileNotFoundError:
         return None
-    if not isinstance(saved, dict) or saved.keys() != {"step", "position", "scaler"}:
-        raise Refusal(f"{args.checkpoint} was not saved by shardmesh train. Give --checkpoint another folder.")
+    checks.check_checkpoint(args, this_run, saved)
     for group in optimizer.param_groups:
         group["lr"] = args.lr
     return saved
@@ -191,9 +184,11 @@ def sample(model: Any, tokenizer: Any, batch: tuple[Tensor, Tensor], window: int
     tokens = inputs[targets != IGNORED][None, :8].to(device)
     model.eval()
     if tokenizer is not None:
-        mask = torch.ones_like(tokens)
-        return tokenizer.decode(model.generate(tokens, attention_mask=mask, max_new_tokens=40, do_sample=False)[0])
-    for _ in range(200):
+        room = max(window, getattr(model.config, "max_position_embeddings", None) or 8 + SAMPLE_TOKENS)
+        tokens = tokens[:, : max(1, room // 2)]
+        more = {"max_new_tokens": min(SAMPLE_TOKENS, room - tokens.shape[1]), "do_sample": False}
+        return tokenizer.decode(model.generate(tokens, attention_mask=torch.ones_like(tokens), **more)[0])
+    for _ in range(SAMPLE_BYTES):
         chances = (predict(model, tokens[:, -window:])[:, -1].float() / 0.7).softmax(-1)
         tokens = torch.cat([tokens, torch.tensor([[int(torch.multinomial(chances, 1))]], device=device)], 1)
     return bytes(tokens[0].tolist()).decode(errors="replace")

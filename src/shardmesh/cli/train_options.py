@@ -1,16 +1,15 @@
 """The flags of `shardmesh train`."""
 
 import argparse
-from pathlib import Path
 
-from shardmesh.cli.common import count, positive
+from shardmesh.cli.common import add_backend_argument, count, path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a causal language model's hub name or folder (default: a small built-in transformer)")
-    add("--text", type=Path, metavar="FILE", help="UTF-8 text to train on (default: Python's own documentation)")
-    add("--out", type=Path, metavar="DIR", help="where to write the trained model")
+    add("--text", type=path, metavar="FILE", help="UTF-8 text to train on (default: Python's own documentation)")
+    add("--out", type=path, metavar="DIR", help="where to write the trained model")
     add("--ranks", type=count, help="processes to start (default: one for each GPU, or 2; under torchrun, its own)")
     add("--steps", type=count, help="optimizer steps (default: 300 for the built-in model, else 20)")
     add("--batch-size", type=count, help="sequences for each data-parallel rank (default: 8 built-in, else 1)")
@@ -18,7 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=positive(float), help="AdamW's learning rate (default: 3e-3 built-in, 5e-4 with LoRA, else 5e-5)")
     add("--accumulate", type=count, default=1, metavar="N", help="batches in one step, weighted by their tokens")
     add("--lora", type=count, metavar="RANK", help="train LoRA adapters of this rank, and write only those")
-    add("--seed", type=count, default=1, help="for the data order, new weights and dropout (default: 1)")
+    add(
+        "--seed",
+        type=positive(int, or_zero=True),
+        default=1,
+        help="for the data order, new weights and dropout (default: 1)",
+    )
 
     add = parser.add_argument_group("sharding").add_argument
     add("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
@@ -29,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--activation-checkpointing", action="store_true", help="recompute each block in backward")
     add("--no-reshard", action="store_true", help="keep gathered weights from forward until backward")
     add("--offload", action="store_true", help="keep shards and optimizer state in host memory")
-    add("--bucket-mb", type=float, default=25, metavar="MIB", help="small units travel together up to this size")
-    add("--prefetch", type=int, default=1, metavar="N", help="buckets gathered ahead")
-    add("--backend", type=str.lower, choices=["shm", "gloo", "nccl", "simulated"], help="(default: the fastest)")
+    add("--bucket-mb", type=positive(float, or_zero=True), default=25, metavar="MIB", help="size of one exchange")
+    add("--prefetch", type=positive(int, or_zero=True), default=1, metavar="N", help="buckets gathered ahead")
+    add_backend_argument(add)
     add("--cpu", action="store_true", help="use no GPU, even if there are some")
 
     add = parser.add_argument_group("resuming").add_argument
-    add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here if there is a checkpoint")
+    add("--checkpoint", type=path, metavar="DIR", help="save here, and resume from here if there is a checkpoint")
     add("--save-every", type=count, metavar="N", help="steps between checkpoints (default: only at the end)")
 
 

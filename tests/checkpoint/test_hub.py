@@ -244,6 +244,31 @@ def test_other_adapters_export_as_peft_saves_them(ranks, tmp_path, config):
     assert_equal([written(tmp_path / "out"), written(tmp_path / "command")], [written(tmp_path / "peft")] * 2)
 
 
+def test_an_adapter_name_cannot_lead_out_of_the_folder(tmp_path):
+    model = add_lora(models.llama())
+    model.add_adapter("team/second", model.peft_config["default"])
+    sm.export(tmp_path / "out", model)
+    assert (tmp_path / "out/team/second/adapter_model.safetensors").exists()
+    model.add_adapter(str(tmp_path / "outside"), model.peft_config["default"])
+    with pytest.raises(sm.CheckpointError, match="leads out of the folder"):
+        sm.export(tmp_path / "out", model)
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_the_command_imports_nothing_that_a_checkpoint_names_and_survives_a_bad_config(tmp_path, caplog):
+    model = add_lora(models.llama())
+    vars(model.peft_config["default"]).update(megatron_config={"a": 1}, megatron_core="no_such_module")
+    sm.save(tmp_path / "checkpoint", model)
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+    model = models.llama()
+    model.config.hidden_act = "of a later release"
+    sm.save(tmp_path / "checkpoint", model)
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]) == 0
+    assert_equal(load_file(tmp_path / "out/model.safetensors"), gathered(model.state_dict()))
+    assert "also holds an adapter" in caplog.text
+
+
 def test_any_other_model_exports_its_state_dict(ranks, tmp_path, capsys):
     def run(world):
         model = shard(net(), BOTH)

@@ -25,7 +25,7 @@ from shardmesh.integrations.lazy import Conversion, Held, source_of
 
 MAX_SHARD_SIZE = 5 * 10**9
 
-_SIMPLE_INITIALISATION = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
+_SIMPLE_INITIALISATION: dict[str, Any] = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 _logger = logging.getLogger("shardmesh")
 
 Plan = tuple[dict[str, Tensors], Callable[[Path], object]]
@@ -114,6 +114,8 @@ def _adapters(model: Any, lazy: dict[str, Any], prefix: str) -> Plan:
     }
     files = {}
     for name, place in places.items():
+        if Path(place).anchor or ".." in Path(place).parts:
+            raise CheckpointError(f"Cannot export the adapter {name!r}: its name leads out of the folder. Rename it.")
         state = get_peft_model_state_dict(model, state_dict=dict(lazy), adapter_name=name)
         files[f"{place}adapter_model.safetensors"] = _sources({prefix + key: x for key, x in state.items()})
 
@@ -140,7 +142,14 @@ def export_checkpoint(checkpoint: PathLike, path: PathLike, max_shard_size: floa
         scratch = memoryview(bytearray(BLOCK))
         for source in set(saved.values()):
             source.verify([whole_box(source.shape)], scratch)
-        model, conversion = _rebuild(manifest.description), Conversion()
+        conversion = Conversion()
+        try:
+            model = _rebuild(manifest.description)
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:  # Another release of transformers may refuse the config, but the weights are good.
+            _logger.warning("Building the saved model failed: %s", error)
+            model = None
         state = state_of(model) if model else {}
         ties = {(id(x), saved.get(name)) for name, x in state.items()}
         if model and state.keys() == saved.keys() and len(ties) == len(dict(ties)):
@@ -176,6 +185,7 @@ def _rebuild(description: dict[str, Any]) -> Any:
         Path(folder, "config.json").write_text(description["config"], encoding="utf-8")
         config = cls.config_class.from_json_file(Path(folder, "config.json"))  # type: ignore[attr-defined]
     config.name_or_path = description["name"]
+    config._attn_implementation = config._experts_implementation = None  # These can name a kernel to download.
     with torch.device("meta"):
         model: Any = cls(config)
     if description["generation_config"]:
@@ -186,6 +196,8 @@ def _rebuild(description: dict[str, Any]) -> Any:
         options = json.loads(text)
         # Only the structure is needed, and some ways to initialise read weights or fetch a tokenizer.
         simple = {key: value for key, value in _SIMPLE_INITIALISATION.items() if isinstance(options.get(key), str)}
+        if options.get("megatron_config"):  # With this, PEFT imports a module that the config names.
+            simple["megatron_config"] = None
         settings = peft.PeftConfig.from_peft_type(**options | simple)
         if not description["wrapped"]:
             model.add_adapter(settings, adapter)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import re
@@ -20,6 +21,7 @@ from shardmesh.tensor import DTensor
 
 _STAGING = ".shardmesh-export"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_logger = logging.getLogger("shardmesh")
 
 Tensors = dict[str, Source]
 
@@ -53,7 +55,7 @@ def write(folder: Path, files: dict[str, Tensors], add_configs: Callable[[Path],
         on_first(group, "export", run)
 
     def begin(path: Path, tensors: Tensors) -> None:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         writers.append(current.enter_context(Writer(path)))
         writers[-1].write(header((name, source.dtype, source.shape) for name, source in tensors.items()))
 
@@ -107,12 +109,16 @@ def _publish(folder: Path, files: dict[str, Tensors]) -> None:
         (folder / "model.safetensors.index.json").unlink(missing_ok=True)
     for path in new:
         target = folder / path.relative_to(staging)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
-    for name in old - {path.name for path in new}:  # A loader would prefer some of these to the new weights.
-        (folder / name).unlink(missing_ok=True)
-    for path in {folder, *((folder / file).parent for file in files)}:
-        sync(path)
+    for place in {place for file in files for place in Path(file).parents}:
+        sync(folder / place)
+    if stale := old - {path.name for path in new}:  # A loader would prefer some of these to the new weights.
+        for name in stale:
+            (folder / name).unlink(missing_ok=True)
+        sync(folder)
+    if weights and (folder / "adapter_config.json").exists():
+        _logger.warning("%s also holds an adapter, which transformers will apply on top of these weights.", folder)
 
 
 def _nbytes(source: Source) -> int:

@@ -143,6 +143,52 @@ def test_a_missing_checkpoint_is_also_a_file_not_found_error(ranks, tmp_path):
     ranks(run, 2)
 
 
+def test_a_lost_manifest_is_damage_and_its_data_stays_until_a_save_commits(ranks, saved, original, monkeypatch):
+    (saved / "manifest.json").rename(saved / "elsewhere")
+    ranks(refused, 2, saved, "data files are there, but manifest.json is missing")
+    with monkeypatch.context() as patch, pytest.raises(sm.CheckpointError, match="No space left"):
+        patch.setattr(tensorfile.Writer, "append", raiser(OSError(errno.ENOSPC, "No space left")))
+        sm.save(saved, net())
+    shutil.copy(saved / "elsewhere", saved / "manifest.json")
+    assert_equal(load_plain(saved), original[1])
+    (saved / "manifest.json").unlink()
+    sm.save(saved, net(), extra="new")
+    assert sm.load(saved, net()) == "new" and len(data_files(saved)) == 1
+
+
+def raiser(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.EIO, "Input/output error")], ids=repr)
+def test_a_first_save_that_was_cut_short_is_no_checkpoint(tmp_path, monkeypatch, error):
+    unlink = Path.unlink
+    with monkeypatch.context() as patch:
+        patch.setattr(tensorfile.Writer, "append", raiser(error))
+        patch.setattr(Path, "unlink", lambda p, **k: (unlink if p.suffix == ".pending" else raiser(OSError()))(p, **k))
+        for _ in range(2):
+            with pytest.raises((KeyboardInterrupt, sm.CheckpointError)):
+                sm.save(tmp_path, net())
+            with pytest.raises(FileNotFoundError):
+                sm.load(tmp_path, net())
+    assert len(data_files(tmp_path)) == 2
+    sm.save(tmp_path, net())
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_ruined_manifest_is_replaced_but_not_one_of_another_program(saved):
+    (saved / "manifest.json").write_text('{"name": "mine"}')
+    with pytest.raises(sm.CheckpointError, match="will not be overwritten"):
+        sm.save(saved, net())
+    assert (saved / "manifest.json").read_text() == '{"name": "mine"}' and len(os.listdir(saved)) == 3
+    (saved / "manifest.json").write_bytes(bytes(100))
+    sm.save(saved, net(), extra="new")
+    assert sm.load(saved, net()) == "new"
+
+
 def piece_of(contents):
     return contents["tensors"]["model/up.weight"][0]["pieces"][1]
 
@@ -156,6 +202,7 @@ EDITS = {
     "-8 is not a count": lambda c: piece_of(c).update(offset=-8),
     "no dtype 'load'": lambda c: c["tensors"]["model/up.weight"][0].update(dtype="load"),
     "KeyError.*state": lambda c: c.pop("state"),
+    "manifest.*to float": lambda c: c["state"]["extra"][0].update(value={"$float": "x"}),
     r"KeyError.*\$pickle": lambda c: c["state"]["extra"][0].update(value={"$pickle": "x"}),
 }
 

@@ -26,6 +26,7 @@ from tests.checkpoint.common import (
     shard,
     snapshot,
     train,
+    whole,
 )
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -121,6 +122,63 @@ def test_state_of_any_shape_goes_on_training_on_another_mesh(ranks, tmp_path, na
     expected = run(None, None, "2", "3")
     ranks(run, 4, {"dp": 2, "tp": 2}, "1", "b")
     torch.testing.assert_close(ranks(run, 3, {"dp": 3}, "b", "c")[0], expected)
+
+
+@pytest.mark.parametrize("name", ["adafactor", "odd", "fused"])
+def test_state_follows_its_parameter_when_an_axis_is_added(ranks, tmp_path, name):
+    def run(world, axes, source, target):
+        model = shard(net().double(), axes) if world else net().double()
+        optimizer = OPTIMIZERS[name](model)
+        if source:
+            sm.load(tmp_path / source, model, optimizer)
+        whole(model(torch.arange(11))).sin().mean().backward()
+        optimizer.step()
+        sm.save(tmp_path / target, model, optimizer)
+        return gathered(model.state_dict())
+
+    for source, target in (None, "1"), ("1", "2"), ("2", "3"):
+        expected = run(None, None, source, target)
+    ranks(run, 2, {"dp": 2}, "1", "b")
+    torch.testing.assert_close(ranks(run, 4, {"dp": 2, "tp": 2}, "b", "c")[0], expected)
+
+
+def test_state_is_not_read_into_memory_that_something_else_shares(tmp_path):
+    def start(state_of):
+        model = nn.Linear(2, 2, bias=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.state[model.weight] = dict(zip("abcd", state_of(model.weight.detach(), torch.zeros(2, 2))))
+        return model, optimizer
+
+    saved = start(lambda weight, zeros: [torch.randn(2, 2) for _ in range(4)])
+    sm.save(tmp_path, *saved)
+    loaded = start(lambda weight, zeros: [weight, zeros, zeros, torch.zeros(()).expand(2, 2)])
+    sm.load(tmp_path, *loaded)
+    assert_equal(snapshot(*loaded), snapshot(*saved))
+
+
+def test_state_of_local_shards_is_refused_on_another_number_of_ranks(ranks, tmp_path):
+    def run(world, saving):
+        model = shard(nn.Linear(2, 4, bias=False))
+        optimizer, (weight,) = torch.optim.SGD(model.parameters()), model.parameters()
+        if saving:
+            optimizer.state[weight]["blocks"] = torch.full((3,), world.rank)
+            return sm.save(tmp_path, model, optimizer)
+        sm.load(tmp_path, model, optimizer)
+        return optimizer.state[weight]["blocks"].tolist()
+
+    ranks(run, 2, True)
+    assert ranks(run, 2, False) == [[0] * 3, [1] * 3]
+    with pytest.raises(sm.CheckpointError, match=r"weight/blocks.*Load on 2 ranks"):
+        ranks(run, 3, False)
+
+
+def test_the_moments_of_a_scalar_take_its_new_dtype(tmp_path):
+    model = net()
+    optimizer = adamw(model)
+    train(model, optimizer, 1)
+    sm.save(tmp_path, model, optimizer)
+    sm.load(tmp_path, model.double(), optimizer)
+    assert [x.dtype for x in optimizer.state[model.scale].values()] == [torch.float32, torch.float64, torch.float64]
 
 
 def test_a_save_before_the_first_step_changes_nothing(ranks, tmp_path):

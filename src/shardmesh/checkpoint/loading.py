@@ -82,7 +82,7 @@ class _Loading:
             self._check_model(reader)
             self._check_optimizers(reader)
             self.extra, random = reader.value(reader.section("extra")), reader.value(reader.section("random"))
-        except (LookupError, AttributeError, TypeError) as error:
+        except (LookupError, AttributeError, TypeError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{self._folder / NAME} is not a valid manifest: {error!r:.200}.") from error
         # A rank that is new to the job keeps its own stream, rather than repeat another's.
         if job.rank < manifest.ranks or not manifest.differed("random"):

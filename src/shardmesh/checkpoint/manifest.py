@@ -5,7 +5,9 @@ import gc
 import itertools
 import json
 import math
+import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,8 +36,8 @@ _MAX_CUT_DIMS = 8
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """A manifest is many small objects with no cycles. They would set off full collections that cost more than it."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := gc.isenabled():  # Or this could undo the `enable` of another thread, for good.
+        gc.disable()
     try:
         yield
     finally:
@@ -49,6 +51,16 @@ def data_file(token: str, rank: int) -> str:
 
 def pending_file(token: str) -> str:
     return f"shardmesh-{token}.pending"
+
+
+def own_files(folder: Path) -> dict[str, str]:
+    """The token of each file that a save made."""
+    return {name: match["token"] for name in os.listdir(folder) if (match := OWN_FILE.fullmatch(name))}
+
+
+def committed(own: dict[str, str]) -> set[str]:
+    """The data files of saves that reached their commit. Any other save still has its pending file."""
+    return {name for name, token in own.items() if pending_file(token) not in own}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -67,11 +79,19 @@ def render(contents: dict[str, Any]) -> bytes:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether a file starts as a manifest does, whatever its version or state."""
+    """Whether a file is a manifest, of any version, or the ruins of one: no JSON, and beside committed data."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(re.search(rb'"format":\s*"shardmesh"', file.read(64)))
+        if re.search(rb'"format":\s*"shardmesh"', file.read(64)):
+            return True
+    if not committed(own_files(path.parent)) or path.stat().st_size > MAX_BYTES:
+        return False
+    try:
+        json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _canonical(contents: Any) -> bytes:
@@ -137,7 +157,13 @@ class Manifest:
             if not path.exists():
                 if folder.is_file():
                     raise CheckpointError(f"{folder} is a file, but a checkpoint is a folder that sm.save wrote.")
-                raise CheckpointNotFoundError(f"There is no checkpoint at {folder}: {NAME} is missing.")
+                if not folder.is_dir() or not committed(own_files(folder)):
+                    raise CheckpointNotFoundError(f"There is no checkpoint at {folder}: {NAME} is missing.")
+            if not path.exists():  # Asked again, since another job's first save may have committed just now.
+                raise CheckpointError(
+                    f"The checkpoint is damaged at {folder}: its data files are there, but {NAME} is missing. "
+                    "Restore that file from a copy, or delete the shardmesh-*.safetensors files to start afresh."
+                )
             if not path.is_file() or path.stat().st_size > MAX_BYTES:
                 raise CheckpointError(
                     f"{path} is not a valid manifest: one is a file of {MAX_BYTES >> 20} MiB at most."
@@ -207,9 +233,15 @@ class Manifest:
         """Checks the sizes and headers of a share of the files."""
         for path in self._paths[start::step]:
             size, header_size, checksum = self.files[path]
-            if not path.is_file():
-                raise CheckpointError(_damaged(path, "the file is missing"))
-            if (found := path.stat().st_size) != size:
+            try:
+                status = path.stat()
+            except FileNotFoundError:  # Passed on, it would mean that nothing was ever saved.
+                raise CheckpointError(_damaged(path, "the file is missing")) from None
+            except OSError as error:
+                raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+            if not stat.S_ISREG(status.st_mode):
+                raise CheckpointError(_damaged(path, "it is not a file"))
+            if (found := status.st_size) != size:
                 raise CheckpointError(_damaged(path, f"the file has {found:,} bytes, but was saved with {size:,}"))
             header = memoryview(bytearray(header_size))
             self._files.read(path, 0, header)

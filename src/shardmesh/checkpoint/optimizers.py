@@ -65,7 +65,7 @@ def _relative_to(parameter: Tensor, refer: Refer) -> Refer:
             reference["layout"] = "parameter"
         elif x.ndim and layouts == [None, None]:
             reference["layout"] = "replicated"
-        if x.dtype == parameter.dtype and x.ndim:
+        if x.dtype == parameter.dtype and (x.ndim or not (parameter.ndim or where.endswith("/step"))):
             reference["dtype"] = "parameter"
         return reference
 
@@ -92,6 +92,11 @@ def restore_optimizer(optimizer: Optimizer, model: nn.Module, saved: Any, reader
         present = optimizer.state.get(parameter)
 
         def tensor(reference: dict[str, Any]) -> Tensor:
+            if reader.is_stranded(reference):
+                raise CheckpointError(
+                    f"{reference['$tensor']!r} is a plain tensor that differs between ranks, so it cannot be cut "
+                    f"anew. Load on {reader.manifest.ranks} ranks, or without the optimizer."
+                )
             slot = slots.get(id(reference))
             on_host = slot == "step" and step_on_host
             old = present.get(slot) if isinstance(present, dict) else None

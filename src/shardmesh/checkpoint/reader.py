@@ -37,6 +37,7 @@ class Reader:
         self.writes: list[tuple[Tensor, Saved]] = []
         self._group, self._mesh = group, mesh
         self._made: dict[str, Tensor] = {}
+        self._taken: set[int] = set()
         self._scratch = memoryview(bytearray(BLOCK))
 
     def section(self, name: str) -> Any:
@@ -48,8 +49,22 @@ class Reader:
         return self.manifest.tensor(reference["$tensor"], rank)
 
     def plan_write(self, tensor: Tensor, saved: Saved) -> None:
-        saved.verify([box for box, _ in shard_of(tensor)[1]], self._scratch)
+        local, pieces = shard_of(tensor)
+        saved.verify([box for box, _ in pieces], self._scratch)
         self.writes.append((tensor, saved))
+        self._taken.add(local.untyped_storage().data_ptr())
+
+    def _is_free(self, tensor: Tensor) -> bool:
+        """Whether each element has memory of its own, which no weight or other state shares."""
+        local = shard_of(tensor)[0]
+        if local.is_meta or local.layout is not torch.strided or 0 in local.stride():
+            return False
+        return local.untyped_storage().data_ptr() not in self._taken
+
+    def is_stranded(self, reference: dict[str, Any]) -> bool:
+        """Whether each rank saved a plain tensor of its own, and there are now more or fewer ranks."""
+        differs = len(self.manifest.tensors[reference["$tensor"]]) > 1 and "layout" not in reference
+        return differs and self.manifest.ranks != self._group.size and len(self.saved(reference).shape) > 0
 
     def value(self, node: Any) -> Any:
         return decode(node, self.tensor)
@@ -73,7 +88,7 @@ class Reader:
                 else Layout(parameter.mesh, [Replicate()] * parameter.mesh.ndim, saved.shape)
             )
         facts = (old.shape, old.dtype, getattr(old, "sharding", None)) if isinstance(old, Tensor) else None
-        if facts == (saved.shape, dtype, layout) and old.ndim and not old.is_meta and not old.is_sparse:
+        if facts == (saved.shape, dtype, layout) and old.ndim and self._is_free(old):
             self.plan_write(old, saved)
             return self._made.setdefault(key, old)
         x = torch.empty(layout.local_shape if layout else saved.shape, dtype=dtype, device=device)
@@ -87,6 +102,5 @@ class Reader:
         for key, variants in self.manifest.tensors.items():
             if key.partition("/")[0] in sections:
                 read = {variants.get(rank, variants[0]) for rank in readers} if len(variants) > 1 else set()
-
                 for saved in set(variants.values()) - read if read else ():
                     saved.verify([whole_box(saved.shape)], self._scratch)

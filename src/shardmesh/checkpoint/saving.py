@@ -25,7 +25,7 @@ from shardmesh.checkpoint.reader import encode_layout
 from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
 from shardmesh.checkpoint.values import encode
 from shardmesh.comm import Group, Handle, RankLocal
-from shardmesh.errors import CheckpointError
+from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.layout import Box
 from shardmesh.tensor import DTensor
 
@@ -187,8 +187,12 @@ class _Save:
             try:
                 written = together(group, "save: write", lambda: self._write(token, group))
                 stale = on_first(group, "save: commit", lambda: self._commit(token, written))
-            except CheckpointError:  # All ranks are here. None goes on before the space is free again.
-                on_first(group, "save: undo", stack.close)
+            except BaseException as error:
+                if isinstance(error, Exception) and not isinstance(error, CommunicationError):
+                    # All ranks are here. None goes on before the space is free again.
+                    on_first(group, "save: undo", lambda: self._undo(token))
+                elif group.rank == 0:  # Others may still be writing, so the pending file stays to mark their data.
+                    self._undo(token, keep_pending=True)
                 raise
             together(group, "save: tidy", lambda: self._remove(stale[group.rank :: group.size]))
 
@@ -197,27 +201,34 @@ class _Save:
         folder, token = self._folder, secrets.token_hex(8)
         with writing_to(folder), claimed(folder, timeout / 2):
             self._tidy()
-            try:
-                (folder / manifest.pending_file(token)).touch(exist_ok=False)
-                yield token
-            finally:
-                if (folder / manifest.pending_file(token)).exists():  # Only the commit takes it away.
-                    self._remove([name for name, owner in self._own_files().items() if owner == token])
+            (folder / manifest.pending_file(token)).touch(exist_ok=False)
+            if not (folder / manifest.NAME).exists():
+                sync(folder)  # Data that outlived its pending file would pass for a checkpoint that lost its manifest.
+            yield token
 
-    def _own_files(self) -> dict[str, str]:
-        return {name: m["token"] for name in os.listdir(self._folder) if (m := manifest.OWN_FILE.fullmatch(name))}
+    def _undo(self, token: str, keep_pending: bool = False) -> None:
+        pending = manifest.pending_file(token)
+        with contextlib.suppress(OSError):  # The next save tries again.
+            own = manifest.own_files(self._folder)
+            if pending in own:  # Only the commit takes it away.
+                self._remove([name for name in own if own[name] == token and not (keep_pending and name == pending)])
 
     def _remove(self, names: list[str]) -> None:
-        for name in names:
-            with contextlib.suppress(OSError):  # The next save tries again.
-                (self._folder / name).unlink()
+        """Pending files go last, and only once the data is gone for good."""
+        pending = [name for name in names if name.endswith(".pending")]
+        with contextlib.suppress(OSError):  # The next save tries again.
+            for name in set(names).difference(pending):
+                (self._folder / name).unlink(missing_ok=True)
+            for name in pending:
+                sync(self._folder)
+                (self._folder / name).unlink(missing_ok=True)
 
     def _tidy(self) -> None:
         """Frees the space of saves that were cut short. Refuses a folder whose manifest is someone else's."""
-        path, own = self._folder / manifest.NAME, self._own_files()
-        if not os.path.lexists(path):
-            return self._remove(list(own))
-        if not manifest.is_ours(path) and not any(name.endswith(".safetensors") for name in own):
+        path, own = self._folder / manifest.NAME, manifest.own_files(self._folder)
+        if not os.path.lexists(path):  # Data whose manifest was lost stays until the commit, as a checkpoint would.
+            return self._remove(list(own.keys() - manifest.committed(own)))
+        if not manifest.is_ours(path):
             raise CheckpointError(f"{path} is not a checkpoint's, and will not be overwritten. Choose another folder.")
         if len(set(own.values())) > 1:
             with contextlib.suppress(CheckpointError):  # Without a manifest to go by, all stay until the commit.
@@ -255,14 +266,14 @@ class _Save:
         manifest.Manifest(folder, text, Files())  # What load would refuse must not replace what it accepts.
         with writing_to(folder):
             pending = folder / manifest.pending_file(token)
-            with pending.open("wb") as file:
+            with pending.open("r+b") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
             sync(folder)
             pending.replace(folder / manifest.NAME)
             sync(folder)
-            return sorted(name for name, owner in self._own_files().items() if owner != token)
+            return sorted(name for name, owner in manifest.own_files(folder).items() if owner != token)
 
 
 def _unshared(folder: Path, rank: int) -> str:

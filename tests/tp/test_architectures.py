@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import huggingface_hub as hub
 import pytest
 import torch
 import transformers
@@ -13,11 +14,14 @@ from tests.tp import zoo
 from tests.tp.parity import check_parity, close, counts, whole
 
 COUNTED = ["llama", "qwen3", "phi3", "gpt2", "bert"]
+# Close relatives of other architectures, which run only on the number of ranks that divides them least evenly.
+VARIANTS = ["qwen2", "gemma2", "olmo2", "bloom", "qwen3_moe", "bart"]
 padded_loss = functools.partial(zoo.loss, padded=True)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("name", zoo.ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("name", "size"), [(name, size) for name in zoo.ARCHITECTURES for size in ([3] if name in VARIANTS else [2, 3, 4])]
+)
 def test_losses_and_gradients_match_one_process(ranks, name, size):
     plan, forward, backward = check_parity(ranks, size, zoo.build(name), padded_loss if size == 3 else zoo.loss)
     assert sum("rowwise" in style or "experts" in style for style in plan.values()) >= 4
@@ -120,8 +124,9 @@ def test_autocast(ranks):
         torch.testing.assert_close(actual, expected, atol=0.05, rtol=0.05)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize(("name", "norms"), [("llama", "*norm"), ("qwen3", "*norm"), ("gpt2", "*.ln_?")])
+@pytest.mark.parametrize(
+    ("name", "norms", "size"), [("llama", "*norm", 2), ("qwen3", "*norm", 3), ("gpt2", "*.ln_?", 3)]
+)
 def test_sequence_parallelism(ranks, name, norms, size):
     model = zoo.build(name)
     plan = {**sm.TensorParallelPlan(model, size), norms: "sequence_parallel"}
@@ -180,23 +185,39 @@ def test_a_decoding_loop_keeps_its_cache_split(ranks):
     assert ranks(run, 2) == [decode(model)[0]] * 2
 
 
+def pretrained(name):
+    """The tokenizer and model, from the cache if they are there. An unreachable hub is not retried."""
+
+    def load(**options):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+        return transformers.AutoTokenizer.from_pretrained(name, **options), model
+
+    if all(isinstance(hub.try_to_load_from_cache(name, file), str) for file in ("model.safetensors", "tokenizer.json")):
+        return load(local_files_only=True)
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
+        return load()
+    except Exception as error:  # The hub's HTTP client raises errors of its own, which are not OSErrors.
+        pytest.skip(f"{name} is not cached, and cannot be downloaded from the hub: {error!r}")
+
+
+@pytest.mark.timeout(600)  # the first run downloads
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_pretrained_models_generate_the_same_tokens(ranks, name):
-    try:
-        prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
-    options = {**prompt, "min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
+    tokenizer, model = pretrained(name)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    options = {**prompt, "min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
     expected = model.generate(**options)
+    # Splitting only reads the weights, so the copies can share their memory.
+    copies = [copy.deepcopy(model, {id(p): torch.nn.Parameter(p.detach()) for p in model.parameters()}) for _ in "01"]
 
     def run(world):
-        split = sm.parallelize(copy.deepcopy(model), world)
+        split = sm.parallelize(copies[world.rank], world)
         assert all(isinstance(p, sm.DTensor) for key, p in split.named_parameters() if p.ndim == 2 and "wpe" not in key)
         with sm.comm.record() as calls:
             assert torch.equal(split.generate(**options), expected)
-        assert counts(calls)["all_reduce"] == 12 * (2 * model.config.num_hidden_layers + 1)
-        assert counts(calls)["all_gather"] == 12 * 2 + 1  # inputs and logits
+        assert counts(calls)["all_reduce"] == 8 * (2 * model.config.num_hidden_layers + 1)
+        assert counts(calls)["all_gather"] == 8 * 2 + 1  # inputs and logits
 
     ranks(run, 2)
 

@@ -69,6 +69,21 @@ def test_each_thread_and_task_has_its_own(ranks):
     assert ranks(run, 1) == [([False], [True, True])]
 
 
+def test_blocks_that_end_out_of_order(ranks):
+    def hold(world):
+        with TensorParallel(world):
+            yield
+
+    def run(world):
+        next(generator := hold(world))
+        with TensorParallel(world) as mine:
+            generator.close()
+            assert TensorParallel.current() is mine
+        assert not TensorParallel.is_active()
+
+    ranks(run, 1)
+
+
 def test_bad_arguments(ranks):
     def run(world):
         with pytest.raises(ValueError, match="does not divide the 4 ranks"):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardmesh as sm
 from tests.tp.parity import check_parity, close, close_gradients, counts, randomised
@@ -89,6 +90,8 @@ def test_bad_input_raises_on_every_rank(ranks):
             row(sample(2, 6))
         with pytest.raises(sm.RankMismatchError, match="different inputs"):
             row(sample(2, 5) + world.rank)
+        with pytest.raises(sm.RankMismatchError, match="For a shard, pass a DTensor"):
+            row(sample(2, 3 - world.rank))
 
     ranks(run, 2)
 
@@ -101,6 +104,45 @@ def test_a_layer_does_not_keep_its_input_alive(ranks):
         del x
         assert storage() is None
 
+    ranks(run, 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputed_dropout_after_ranks_were_seeded_differently(ranks, reentrant):
+    def step(column, row, seed):
+        torch.manual_seed(0)
+        model = nn.Sequential(column(4, 7), nn.GELU(), row(7, 4), nn.Dropout(0.5))
+        torch.manual_seed(seed)
+        checkpoint(model, sample(6, 4).requires_grad_(), use_reentrant=reentrant).square().sum().backward()
+        return model
+
+    def run(world):
+        with sm.TensorParallel(world):
+            close_gradients(step(sm.ColumnParallelLinear, sm.RowParallelLinear, world.rank), reference)
+
+    reference = step(nn.Linear, nn.Linear, 0)
+    ranks(run, 2)
+
+
+@pytest.mark.parametrize("between", [2, 5])
+def test_activations_that_only_one_rank_keeps(ranks, between):
+    def gradient(column, keep):
+        torch.manual_seed(0)
+        first, middle, unused, last = (column(4, 4) for _ in range(4))
+        x, kept = sample(3, 4).requires_grad_(), []
+        if keep:
+            middle.register_forward_pre_hook(lambda _, args: kept.append(args))
+        y = first(x)
+        unused(x)
+        for index in range(between):
+            y = y * middle(x + index)
+        return torch.autograd.grad((y * last(x)).sum(), x)[0]
+
+    def run(world):
+        with sm.TensorParallel(world):
+            close(gradient(sm.ColumnParallelLinear, world.rank == 0), expected)
+
+    expected = gradient(nn.Linear, False)
     ranks(run, 2)
 
 
@@ -210,7 +252,7 @@ def test_second_derivatives(ranks):
 def test_a_copy_has_its_own_weights(ranks):
     def run(world):
         model = sm.parallelize(Gated(), world)
-        twin, expected = copy.deepcopy(model), model(sample(10))
+        expected, twin = model(sample(10)), copy.deepcopy(model)
         nn.init.zeros_(model.w2.weight)
         close(twin(sample(10)), expected)
         close(model(sample(10)), model.w2.bias)

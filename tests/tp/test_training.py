@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -84,8 +85,7 @@ def test_lora(ranks, name, options, order):
     def run(world):
         split = sm.parallelize(copy.deepcopy(model), world)
         if order == "after":
-            # DoRA measures the new factors while PEFT adds them, before the ranks can compare them.
-            split = with_lora(split, seed=0 if "use_dora" in options else world.rank, **options)
+            split = with_lora(split, seed=world.rank, **options)
         close(train(split, OPTIMIZERS["fused"](split.parameters())), norms)
         close_gradients(split, reference)
         replicas_agree(world, split)
@@ -93,6 +93,22 @@ def test_lora(ranks, name, options, order):
         close(split.merge_and_unload()(ids).logits, logits)
 
     ranks(run, 2)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_second_adapter_is_merged_before_any_forward(ranks, order):
+    model, ids = zoo.build("llama", num_hidden_layers=1), models.tokens(0)
+    config = peft.LoraConfig(r=3, init_lora_weights=False, use_dora=True, target_modules=["q_proj", "down_proj"])
+
+    def merged(split, seed):
+        adapted = copy.deepcopy(model)
+        adapted = split(with_lora(adapted)) if order == "before" else with_lora(split(adapted))
+        torch.manual_seed(seed)
+        adapted.add_adapter("second", copy.deepcopy(config))
+        return adapted.merge_and_unload(adapter_names=["second"])(ids).logits
+
+    expected = merged(lambda model: model, 0)
+    ranks(lambda world: close(merged(lambda model: sm.parallelize(model, world), world.rank), expected), 2)
 
 
 def test_ranks_start_from_the_first_ranks_weights(ranks):
@@ -157,6 +173,27 @@ def test_different_batches_are_an_error(ranks):
         assert model(ids, labels=ids).loss.isfinite()
 
     ranks(run, 3)
+
+
+class Converting(nn.Sequential):
+    def forward(self, batch, scale, args=None):
+        x = torch.as_tensor(getattr(batch, "x", batch))
+        return super().forward(torch.cat(x.unbind()) if x.is_nested else x.to_dense()) * scale
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
+def test_unusual_arguments_are_compared_too(ranks):
+    def run(world):
+        model, one = sm.parallelize(Converting(nn.Linear(3, 5), nn.Linear(5, 3)), world), torch.ones(())
+        sparse = (torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr)
+        for pack in (torch.clone, torch.Tensor.numpy, Opaque, lambda x: torch.nested.nested_tensor([x]), *sparse):
+            close(model(pack(torch.eye(3)), one), model(torch.eye(3), one))
+            with pytest.raises(sm.RankMismatchError, match="different inputs"):
+                model(pack(torch.eye(3) * (1 + world.rank)), one, args=one)
+        with pytest.raises(sm.RankMismatchError, match=r"args\[1\]"):
+            model(torch.eye(3), np.float32(world.rank))
+
+    ranks(run, 2)
 
 
 @pytest.mark.cuda

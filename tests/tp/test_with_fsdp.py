@@ -70,15 +70,17 @@ def test_lora_before_and_after(ranks):
     check(ranks, zoo.build("llama").double(), adapt=with_lora)
 
 
-def test_adapters_that_differ_and_are_sharded_already_are_an_error(ranks):
+def test_new_weights_that_differ_and_are_sharded_already_are_an_error(ranks):
     model = zoo.build("llama")
 
     def run(world):
         mesh = sm.DeviceMesh(MESHES["2x2"])
-        adapted = with_lora(sm.parallelize(copy.deepcopy(model), mesh["tp"]), seed=world.rank)
+        adapted = sm.parallelize(copy.deepcopy(model), mesh["tp"])
+        torch.manual_seed(world.rank)
+        adapted.model.norm = torch.nn.Linear(24, 24)
         zoo.loss(sm.FSDP(adapted, mesh=mesh["dp"]))
 
-    with pytest.raises(sm.RankMismatchError, match=r"lora_A.* differs between tensor-parallel ranks"):
+    with pytest.raises(sm.RankMismatchError, match=r"norm.weight differs between tensor-parallel ranks"):
         ranks(run, 4)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Shard
 from shardmesh.tensor import become, distribute
-from shardmesh.tp import forwards, replicas
+from shardmesh.tp import adapters, forwards, replicas
 from shardmesh.tp.context import TensorParallel, as_mesh
 from shardmesh.tp.entry import Entry, Generate
 from shardmesh.tp.plan import KINDS, Kind, TensorParallelPlan
@@ -58,6 +58,7 @@ def split(parameter: nn.Parameter, mesh: DeviceMesh, shard: Shard) -> None:
     else:
         local = distribute(parameter.detach(), mesh, [shard])._local
     become(parameter, local, layout)
+    adapters.watch()
 
 
 def _replace_forwards(model: nn.Module, mesh: DeviceMesh, plan: TensorParallelPlan) -> None:
@@ -84,3 +85,5 @@ def _replace_forwards(model: nn.Module, mesh: DeviceMesh, plan: TensorParallelPl
             module.register_state_dict_pre_hook(replicas.settle)
         if generates:
             Generate(module, mesh, bool(stages), "generate")
+    for module in model.modules():
+        adapters.mark(module, dict(module.named_children()).get("lora_dropout"))

@@ -55,7 +55,10 @@ class TensorParallel:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _stack.set(_stack.get()[:-1])
+        stack = list(_stack.get())
+        if self in stack:  # A generator may leave its block out of order, or in another task.
+            del stack[-1 - stack[::-1].index(self)]
+        _stack.set(tuple(stack))
         self._entries.pop()
         while self._made and not self._entries:
             self._made.pop().__exit__(*exception)

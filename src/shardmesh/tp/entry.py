@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.layout import DeviceMesh
 from shardmesh.tensor.keeper import map_tensors
-from shardmesh.tp import modules, replicas
-from shardmesh.tp.forwards import Forward, Row, thread
+from shardmesh.tp import adapters, replicas
+from shardmesh.tp.forwards import Forward, thread
 
 
 class _Registrations:
@@ -52,24 +52,16 @@ class Entry(Forward):
 
     @hide_from_compiler
     def agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether there was a tensor to compare. If not, the batch is hidden from us, and the layers must check."""
+        """Whether the batch was compared. If it is hidden from us, even in part, the layers must check."""
         count, training = _registrations().count, self.module.training
-        inputs = {"args": args, **kwargs, "model.training": training}
+        inputs = {f"args[{index}]": x for index, x in enumerate(args)} | kwargs | {"model.training": training}
         group, device = self.mesh.group(), replicas.device_of(self.module)
         found, grown = replicas.check_call(group, self.name, inputs, device, training, count != self.registrations)
         if grown:
             replicas.equalise(self.module, self.mesh)
-            self._adopt_adapters()
+            adapters.adopt(self.module, self.mesh)
             self.registrations = count
         return found
-
-    def _adopt_adapters(self) -> None:
-        """A LoRA factor that was added to a row layer stays whole, but must hand back a plain tensor like it."""
-        for name, module in self.module.named_modules():
-            if isinstance(vars(modules.base_of(module)).get("forward"), Row):
-                for part, layer in modules.parts_of(name, module, "lora_A"):
-                    if "forward" not in vars(layer) and isinstance(layer, nn.Linear):
-                        Row(layer, self.mesh, part)
 
     @hide_from_compiler
     def _leave(self, x: Any) -> Tensor:

@@ -8,8 +8,9 @@ import functools
 import inspect
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
+from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
 from shardmesh.tensor import DTensor, shard_as, wrap
 from shardmesh.tensor.routes import Route, route, share
@@ -25,11 +27,13 @@ from shardmesh.tp import modules, replicas
 _autograd = ModuleTracker()
 
 
-class _Shared(NamedTuple):
-    tensor: Tensor
-    state: tuple[Any, ...]
-    readers: set[int]
-    source: Any  # a weak reference, whose callback drops this entry
+class _Shared:
+    """An input of column layers, and for as long as it lives, the tensor that they read in its place."""
+
+    def __init__(self, x: Tensor, state: tuple[Any, ...], tensor: Tensor) -> None:
+        held = [tensor]
+        self.source, self.held, self.state = weakref.ref(x, lambda _: held.clear()), held, state
+        self.readers: set[int] = set()
 
 
 class _Thread(threading.local):
@@ -38,8 +42,9 @@ class _Thread(threading.local):
     generating = False
 
     def __init__(self) -> None:
-        # The latest inputs of column layers, by id, for as long as they live.
-        self.recent: dict[int, _Shared] = {}
+        # The latest inputs of column layers, with room for LoRA factors between the projections. A dead one keeps its
+        # place: when a tensor dies may differ between ranks, and which layers share an all-reduce must not.
+        self.recent: deque[_Shared] = deque(maxlen=4)
 
 
 thread = _Thread()
@@ -49,6 +54,7 @@ class Forward:
     """An instance attribute that stands in for a method of `module`, and follows it through `copy.deepcopy`."""
 
     module: Any
+    alone = False  # whether it last ran outside a model that had checked the inputs
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, method: str = "forward") -> None:
         self.module, self.mesh, self.name = module, mesh, name or type(module).__name__
@@ -58,8 +64,15 @@ class Forward:
 
     @hide_from_compiler
     def check(self, x: Any, weight: Tensor) -> None:
-        """A layer that runs outside a parallelized model's forward answers for its own input."""
-        if thread.checked is not self.mesh and not isinstance(x, DTensor) and not _autograd.is_bw:
+        """A layer that runs outside a parallelized model's forward answers for its own input.
+
+        It does so again when it is recomputed, since checkpointing restores each rank's own random state.
+        """
+        if thread.checked is self.mesh:
+            self.alone = False
+            return
+        self.alone = self.alone or not _autograd.is_bw
+        if self.alone and not isinstance(x, DTensor):
             replicas.check_call(self.mesh.group(), self.name, {"input": x}, weight.device)
 
     def is_local(self, x: Any) -> bool:
@@ -135,18 +148,18 @@ class Column(_Linear):
         local = x if plain else x._local
         if plain and not (local.requires_grad and torch.is_grad_enabled()):
             return local
-        recent, place = thread.recent, id(x)
+        recent = thread.recent
         state = (self.mesh, version(local), local.data_ptr(), x.shape, local.requires_grad, torch.is_grad_enabled())
-        known = recent.pop(place, None)
+        known = next((entry for entry in recent if entry.source() is x), None)
+        if known is not None:
+            recent.remove(known)
         # A layer that asks again has begun another pass, and `x` may have been written in a way that leaves no trace.
         if known is None or known.state != state or id(self) in known.readers or local.is_inference():
             way = Route([share(self.mesh.group())]) if plain else route(x.sharding, x.sharding.replicated, (0,))
-            known = _Shared(way(local, self.name), state, set(), weakref.ref(x, lambda _: recent.pop(place, None)))
+            known = _Shared(x, state, way(local, self.name))
         known.readers.add(id(self))
-        for older in list(recent)[:-1]:  # Two are enough for a LoRA factor to run between the projections.
-            recent.pop(older, None)
-        recent[place] = known
-        return known.tensor
+        recent.append(known)
+        return known.held[0]
 
 
 class Row(_Linear):
@@ -165,7 +178,11 @@ class Row(_Linear):
     @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
-        self.check(x, weight)
+        try:
+            self.check(x, weight)
+        except RankMismatchError as error:
+            error.add_note("A row layer takes a plain tensor as whole. For a shard, pass a DTensor: see sm.local_map.")
+            raise
         if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
             return self.whole(self.own(*args, **kwargs))
         y = self.reduce(linear(shard_as(x, self.source, self.name), self.matrix(weight)), self.name)

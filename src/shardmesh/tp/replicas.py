@@ -17,6 +17,8 @@ from shardmesh.tensor import DTensor, checksum
 
 # Checksums of GPU inputs on their way to the host: (arrival, checksums by rank, group, label, arguments).
 _pending: RankLocal[list[tuple[Any, Tensor, Group, str, list[str]]]] = RankLocal(list)
+# Stands for an object that holds tensors. They may be a batch, or scratch memory that differs between ranks.
+_HIDDEN = object()
 
 
 def check_call(
@@ -25,11 +27,14 @@ def check_call(
     """Raises unless all ranks have the same `inputs`, and gives them the first rank's random state.
 
     It takes one small exchange. `python` includes the generators of `random` and NumPy.
-    Returns whether a tensor was among the inputs, and whether any rank set `flag`.
+    Returns whether there were tensors and all of them were compared, and whether any rank set `flag`.
     """
     settle()
-    texts, remote, found = {}, {}, False
+    texts, remote, found, hidden = {}, {}, False, False
     for name, value in _leaves("", inputs):
+        if value is _HIDDEN:
+            hidden = True
+            continue
         if not isinstance(value, Tensor):
             texts[name] = repr(value)
             continue
@@ -40,7 +45,7 @@ def check_call(
         elif _is_readable(value):
             texts[name] += f" with checksum {int(checksum(value)):016x}"
     state = _random_state(device, python)
-    mine = [_hash(repr(sorted(texts.items())).encode()), _hash_state(state), flag]
+    mine = [_hash(repr(sorted(texts.items())).encode()), _hash_state(state), flag + 2 * hidden]
     hashes, states, flags = zip(*group.all_gather(torch.tensor([mine], device="cpu"), label=label).tolist())
     if len(set(hashes)) > 1:
         raise _different(group, label, group.all_gather_object(texts, label=label))
@@ -51,7 +56,7 @@ def check_call(
         sums = group.all_gather(torch.stack([checksum(remote[name]) for name in names])[None], label=label)
         arriving = sums.to("cpu", non_blocking=True)
         _pending.get().append((torch.cuda.current_stream(sums.device).record_event(), arriving, group, label, names))
-    return found, any(flags)
+    return found and max(flags) < 2, any(bits % 2 for bits in flags)
 
 
 def settle(*_: object) -> None:
@@ -109,9 +114,16 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors, numbers and strings in `value`. Other objects, such as a streamer, may differ between ranks."""
-    if isinstance(value, Tensor | int | float | str):
+    """The tensors, arrays, numbers and strings in `value`. Other objects, such as a streamer, may differ."""
+    if isinstance(value, Tensor) and not isinstance(value, DTensor) and not value.is_meta and not _is_readable(value):
+        yield from _leaves(name, _dense_parts(value.detach()))
+    elif isinstance(value, Tensor | int | float | complex | str | bytes | range):
         yield name, value
+    elif isinstance(value, np.ndarray | np.generic):
+        if value.dtype.hasobject:
+            yield from _leaves(name, value.tolist())
+        else:
+            yield name, f"{value.dtype}{list(value.shape)} with checksum {_hash(value.tobytes()):016x}"
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _leaves(f"{name}[{index}]", item)
@@ -122,6 +134,23 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from _leaves(f"{name}.{field.name}", getattr(value, field.name, None))
+    elif value is not None:
+        attributes = getattr(value, "__dict__", None)
+        slots = getattr(type(value), "__slots__", ())
+        held = attributes.values() if attributes else (getattr(value, slot, None) for slot in slots)
+        if any(type(item) in (Tensor, np.ndarray) for item in held):
+            yield name, _HIDDEN
+
+
+def _dense_parts(tensor: Tensor) -> Any:
+    if tensor.is_nested:
+        return tensor.unbind()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    entries = tensor.to_sparse_coo().coalesce()
+    return {"shape": entries.shape, "indices": entries.indices(), "values": entries.values()}
 
 
 def _random_state(device: torch.device, python: bool) -> dict[str, Any]:

@@ -14,7 +14,8 @@ import shardmesh as sm
 name, out = sys.argv[-2:]
 world = sm.init()
 lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
-model = sm.from_pretrained(AutoModelForCausalLM, name, prepare=lambda base: peft.get_peft_model(base, lora))
+config = sm.FSDPConfig(device=sm.device())
+model = sm.from_pretrained(AutoModelForCausalLM, name, config=config, prepare=lambda m: peft.get_peft_model(m, lora))
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
 
 texts = ["the quick brown fox jumps", "over the lazy dog"]

@@ -221,7 +221,8 @@ def _without_dropout(model: nn.Module) -> nn.Module:
 def _data_group(model: nn.Module, mesh: DeviceMesh) -> Group:
     """The ranks that get other batches than this one."""
     alike = {mesh.names.index("tp")} if "tp" in mesh.names else set()
-    for other in {parameter.mesh for parameter in model.parameters() if isinstance(parameter, DTensor)}:
+    parameters: Iterable[Tensor] = model.parameters()
+    for other in {parameter.mesh for parameter in parameters if isinstance(parameter, DTensor)}:
         own = [axis for axis in range(other.ndim) if axis not in other.data_parallel_axes]
         ranks = set(other.group(*own).ranks) if own else set()
         alike.update(axis for axis in range(mesh.ndim) if ranks.issuperset(mesh.group(axis).ranks))

@@ -63,9 +63,8 @@ def _loss(model: Any, batch: int) -> Tensor:
         inputs = {kind: torch.randint(vocabulary, (2, 16))}
     elif kind == "pixel_values":
         size = getattr(config, "image_size", 224)
-        inputs = {
-            kind: torch.randn(2, getattr(config, "num_channels", 3), *([size] * 2 if type(size) is int else size))
-        }
+        sides = [size, size] if isinstance(size, int) else size
+        inputs = {kind: torch.randn(2, getattr(config, "num_channels", 3), *sides)}
     else:
         raise Refusal(
             f"check makes up token ids and images, but this model takes {kind}. Use sm.testing.assert_parity."

@@ -162,7 +162,7 @@ def accumulate(
     model: torch.nn.Module, batches: list[tuple[Tensor, Tensor]], data: sm.Group, scaler: Any, device: torch.device
 ) -> tuple[float, int]:
     """Adds the gradient of the mean loss over all ranks' counted tokens. Returns that loss, and their number."""
-    tokens = int(data.all_reduce(sum((targets != IGNORED).sum() for _, targets in batches)))
+    tokens = int(data.all_reduce((torch.cat([targets for _, targets in batches]) != IGNORED).sum()))
     total = 0.0
     for inputs, targets in batches:
         logits = predict(model, inputs.to(device)).flatten(0, 1).float()

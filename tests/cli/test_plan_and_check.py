@@ -41,6 +41,9 @@ def measure(world, tp, tied):
     for layer in model.model.layers:  # lets the prefetch land while the layer still holds its own weights
         layer.mlp.register_forward_hook(lambda *_: model._sharding._groups.everyone.submit(lambda: None).wait())
     batch = models.tokens(mesh.coords[0], 1, 32)
+    model(batch, labels=batch).loss.backward()  # only the first step checks that the ranks have the same model
+    optimizer.step()
+    optimizer.zero_grad()
     with pytest.MonkeyPatch.context() as patch, sm.comm.record() as calls:
         patch.setattr(sm.Group, "all_gather", all_gather)
         model(batch, labels=batch).loss.backward()

@@ -31,7 +31,8 @@ def ranks():
         if backend == "simulated" or size > POOL_SIZE:
             return sm.spawn(fn, size, *args, backend=backend, config=config)
         task = pickle_task(fn, args, backend, config)
-        pool = pool or Processes(POOL_SIZE, threads=1)
+        # A rank's first `sm.X` would otherwise import everything, in the middle of a test that limits a wait.
+        pool = pool or Processes(POOL_SIZE, threads=1, preload=["shardmesh._api"])
         try:
             return pool.run(task, size)
         finally:

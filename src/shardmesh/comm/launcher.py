@@ -28,7 +28,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def main(descriptors: list[int], backend: str | None, parent: int) -> None:
+def main(descriptors: list[int], backend: str | None, parent: int, preload: list[str]) -> None:
     ends: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
     control, *connections = ends
     for descriptor in descriptors:
@@ -36,6 +36,8 @@ def main(descriptors: list[int], backend: str | None, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if backend in (None, "shm") and len(connections) > 1 and ShmBackend().is_available():
         importlib.import_module("shardmesh.comm.transports.shm.transport")  # Compiled or loaded once, for all ranks.
+    for module in preload:
+        importlib.import_module(module)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # What a dead rank had started becomes this process's, and so can be found.
     gc.freeze()  # A collection in a rank would otherwise visit, and so copy, all that was imported.
     ranks, launcher = {}, os.getpid()

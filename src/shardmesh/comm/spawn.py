@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self, TypeVar
@@ -133,11 +133,13 @@ def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...], backend: str | No
 class Processes:
     """Local processes that can run one job after another.
 
-    A launcher imports PyTorch once and forks the ranks. It reports their exits, and kills them when its connection
-    to this process closes, so they cannot outlive it.
+    A launcher imports PyTorch and the modules `preload` once, and forks the ranks. It reports their exits, and kills
+    them when its connection to this process closes, so they cannot outlive it.
     """
 
-    def __init__(self, size: int, backend: str | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self, size: int, backend: str | None = None, threads: int | None = None, preload: Sequence[str] = ()
+    ) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         cores = min(cores, psutil.cpu_count(logical=False) or cores)
         share = str(threads or os.environ.get("OMP_NUM_THREADS") or max(1, cores // size))
@@ -146,7 +148,7 @@ class Processes:
         descriptors = [connection.fileno() for connection in theirs]
         code = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; "
-            f"main({descriptors}, {backend!r}, {os.getpid()})"
+            f"main({descriptors}, {backend!r}, {os.getpid()}, {list(preload)!r})"
         )
         self._launcher = subprocess.Popen(
             [sys.executable, "-c", code, *sys.argv[1:]],

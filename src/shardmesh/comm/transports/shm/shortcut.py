@@ -9,6 +9,7 @@ import ctypes
 import sysconfig
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +29,8 @@ from shardmesh.comm.transports.shm.native import (
 )
 
 # The words of a context: addresses of data, of C functions and of Python objects.
-(STATE, RUN, READ_TENSOR, NONE, FALSE, INT, TENSOR, PARAMETER, IS_NEG, BUMP_VERSIONS, KNOWN, FALLBACK, FINISH, LOCKED,
- ACQUIRE, RELEASE, QUEUE, RESUME) = range(18)  # fmt: skip
+(STATE, RUN, READ_TENSOR, LOWEST, NONE, FALSE, INT, TENSOR, PARAMETER, IS_NEG, BUMP_VERSIONS, KNOWN, FALLBACK, FINISH,
+ LOCKED, ACQUIRE, RELEASE, QUEUE, RESUME) = range(19)  # fmt: skip
 
 # The words of a shortcut. An input may overlap the output only if it starts ALIAS bytes into it.
 PROGRAM, INPUT_VIEW, OUTPUT_VIEW, INPUT_BYTES, OUTPUT_BYTES, ALIAS, IS_SHORT, ALLOCATE = range(8)
@@ -78,7 +79,9 @@ def _data(context: int, tensor: int, described: int) -> int:
         _clear_error()
         return 0
     fields = words(described)
-    return fields[_DATA] + fields[_BYTE_OFFSET] if fields[_DEVICE] & 0xFFFFFFFF == _DL_CPU and fields[_DATA] else 0
+    # A view of a freed storage gives its offset as its address, so an address below all mappings is none.
+    usable = fields[_DEVICE] & 0xFFFFFFFF == _DL_CPU and fields[_DATA] >= words(context)[LOWEST]
+    return fields[_DATA] + fields[_BYTE_OFFSET] if usable else 0
 
 
 @inline
@@ -227,15 +230,44 @@ def _key(owner: int, arguments: int, count: int) -> int:
 
 def _tensor_reader() -> int:
     """The address of PyTorch's `dltensor_from_py_object_no_sync`, or 0 where shortcuts cannot be used."""
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ != "PyCapsule" or any(map(sysconfig.get_config_var, ("Py_GIL_DISABLED", "Py_DEBUG"))):
+    if any(map(sysconfig.get_config_var, ("Py_GIL_DISABLED", "Py_DEBUG", "Py_TRACE_REFS"))):
         return 0
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
-    return ctypes.c_int64.from_address(table + 40).value if ctypes.c_uint32.from_address(table).value == 1 else 0
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    try:
+        table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+        reader = _words(table, 6)[5] if ctypes.c_uint32.from_address(table).value == 1 else 0
+        return reader if reader and _reads_as_assumed(reader) else 0
+    except Exception:  # This build has no such table, or another one.
+        return 0
 
 
-_READER = _tensor_reader()
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_int64 * count).from_address(address))
+
+
+def _reads_as_assumed(reader: int) -> bool:
+    """Whether a sample tensor's type, address, dtype, shape and strides lie where the compiled code looks for them."""
+    x, fields = torch.empty(3, 7, dtype=torch.int16, device="cpu")[1:, 2::2], array("q", [0] * 8)
+    if ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(reader)(x, address_of(fields)):
+        return False
+    return (
+        _words(id(x), _TYPE + 1)[_TYPE] == id(torch.Tensor)
+        and fields[_DATA] + fields[_BYTE_OFFSET] == x.data_ptr()
+        and fields[_DEVICE] & 0xFFFFFFFF == _DL_CPU
+        and fields[_NDIM_AND_DTYPE] == 2 | 16 << 40 | 1 << 48
+        and bool(fields[_SHAPE] and fields[_STRIDES])
+        and _words(fields[_SHAPE], 2) + _words(fields[_STRIDES], 2) == [2, 3, 7, 2]
+    )
+
+
+def _lowest_mapping() -> int:
+    with suppress(OSError, ValueError), open("/proc/self/maps", "rb") as maps:
+        return int(maps.readline().split(b"-")[0], 16)
+    return 1
+
+
+_READER, _LOWEST = _tensor_reader(), _lowest_mapping()
 _NAME = array("b", b"collective\0")
 _DEFINITIONS = [array("q", (address_of(_NAME), fn.address, _METH_FASTCALL, 0)) for fn in (_collective, _key)]
 for _definition in (_NAME, *_DEFINITIONS):  # A built-in function reads its definition even as the interpreter ends.
@@ -258,6 +290,6 @@ def bind(
     turn = order.turn
     objects = (None, False, int, torch.Tensor, torch.nn.Parameter, torch.Tensor.is_neg, bump_versions, known, fallback,
                finish, turn.locked, turn.acquire, turn.release, order.queue, order.resume)  # fmt: skip
-    context = array("q", (address_of(state), engine.run.address, _READER, *map(id, objects)))
+    context = array("q", (address_of(state), engine.run.address, _READER, _LOWEST, *map(id, objects)))
     owner = (address_of(context), context, state, objects)
     return [_builtin(address_of(definition), owner, None) for definition in _DEFINITIONS]

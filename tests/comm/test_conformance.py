@@ -266,6 +266,39 @@ def test_messages(world):
     same(handle.wait(), torch.full((2,), float(world.size)))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_message_passes_a_collective_that_does_not_write_it(ranks, backend):
+    def run(world):
+        x = torch.ones(4)
+        if world.rank == 0:
+            handle = world.all_reduce_(x, async_op=True)
+            world.send(torch.tensor(7), 1)
+            world.send(x[2:], 1)
+        else:
+            assert world.recv(0) == 7
+            handle = world.all_reduce_(x, async_op=True)
+            assert world.recv(0).tolist() == [2, 2]
+        assert handle.wait().tolist() == [2] * 4
+
+    ranks(run, 2, backend=backend, config=sm.CommunicationConfig(timeout=20))
+
+
+@pytest.mark.parametrize("backend", ["simulated", "shm"])
+def test_a_callback_may_make_blocking_calls(ranks, backend):
+    def run(world):
+        seen, gate = [], world.duplicate("gate")
+        if world.rank:
+            gate.barrier()
+            return [world.all_reduce(torch.tensor(value)).item() for value in (1, 2, 3)]
+        first, last = (world.all_reduce(torch.tensor(value), async_op=True) for value in (1, 3))
+        first.add_done_callback(lambda done: seen.extend([done.result(), world.all_reduce(torch.tensor(2))]))
+        gate.barrier()
+        assert last.try_wait(20)
+        return [x.item() for x in (*seen, last.result())]
+
+    assert ranks(run, 2, backend=backend) == [[2, 4, 6]] * 2
+
+
 @conformance
 def test_asynchronous_calls_keep_their_order(world):
     a, b, c = (everyone(world, (50_000,), torch.float64)[world.rank] * scale for scale in (1, 2, 3))

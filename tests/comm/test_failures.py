@@ -89,8 +89,10 @@ def test_a_mismatch_writes_nothing_and_reaches_queued_handles(ranks, backend):
 def test_bad_arguments_fail_before_anything_is_sent(ranks, backend, size):
     def run(world):
         x, freed = zeros(6), zeros(6)
+        tail = freed[2:]
         for _ in range(2):
             world.all_reduce(freed)
+            world.all_reduce(tail)
         freed.untyped_storage().resize_(0)
         for kind, words, call in [
             (ValueError, "cannot average", lambda: world.all_reduce(x.long(), "avg")),
@@ -102,6 +104,8 @@ def test_bad_arguments_fail_before_anything_is_sent(ranks, backend, size):
             (ValueError, "this rank itself", lambda: world.recv(world.rank)),
             (ValueError, "appear twice", lambda: world.subgroup([0, 0])),
             (ValueError, "was freed", lambda: world.all_reduce(freed)),
+            (ValueError, "was freed", lambda: world.all_reduce(tail)),
+            (ValueError, "op 'BAND'", lambda: world.all_reduce(x, torch.distributed.ReduceOp.BAND)),
             (ValueError, "expanded", lambda: world.all_reduce_(zeros(1).expand(6))),
             (ValueError, "out is float32", lambda: world.all_gather(x, out=zeros(5))),
             (ValueError, "zero or more seconds", lambda: world.try_barrier(-1)),
@@ -113,11 +117,13 @@ def test_bad_arguments_fail_before_anything_is_sent(ranks, backend, size):
             if world.rank == 0:
                 with pytest.raises(kind, match=words):
                     call()
+        with pytest.raises(TypeError, match="cannot pickle the function of rank 0"):
+            world.broadcast_object(lambda: None)
         with pytest.raises(TypeError, match="root of a scatter"):
             world.scatter(None)
         with pytest.raises(IndexError, match="out of range"):
             world.scatter(x if world.rank == 0 else None, dim=2)
-        assert world.all_reduce(x + 1, "SUM")[0] == size
+        assert world.all_reduce(x + 1, "SUM")[0] == world.all_reduce(x + 1, torch.distributed.ReduceOp.SUM)[0] == size
 
     ranks(run, size, backend=backend)
 

@@ -17,6 +17,7 @@ import torch
 import shardmesh as sm
 from benchmarks import stress
 from shardmesh.comm.channel import Channel
+from shardmesh.comm.transports.shm import shortcut
 from tests.comm.test_conformance import data, everyone, same
 
 
@@ -85,6 +86,54 @@ def test_shortcuts_tell_calls_apart(ranks):
                 assert world.all_reduce(torch.empty(4, 4)).is_meta
 
     ranks(run, 2, backend="shm")
+
+
+def test_shortcuts_step_aside_for_another_build_of_pytorch(monkeypatch):
+    assert shortcut._tensor_reader()
+    with monkeypatch.context() as patch:
+        patch.setattr(shortcut, "_NDIM_AND_DTYPE", shortcut._DEVICE)
+        assert not shortcut._tensor_reader()
+    for stranger in (None, 1234, torch.ones(1).__dlpack__()):
+        monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", stranger)
+        assert not shortcut._tensor_reader()
+
+
+def test_a_repeated_call_treats_autograd_as_the_first_did(ranks):
+    class Marked(torch.Tensor):
+        pass
+
+    def run(world):
+        for _ in range(3):
+            weight = torch.nn.Parameter(torch.ones(3))
+            loss = weight.square().sum()
+            assert not world.all_reduce(weight).requires_grad
+            assert type(world.all_reduce(torch.ones(3).as_subclass(Marked))) is Marked
+            assert world.all_reduce_(weight) is weight
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+            with torch.inference_mode():
+                assert world.all_reduce_(torch.ones(3)).eq(2).all() and world.all_reduce(weight).is_inference()
+            assert world.all_reduce(torch.ones(1).expand(3)).tolist() == [2, 2, 2]
+            assert world.all_gather(torch.full((2**22,), world.rank, dtype=torch.int32)).sum() == 2**22
+
+    ranks(run, 2, backend="shm")
+
+
+def test_messages_overflow_their_ring_and_give_the_memory_back(ranks):
+    def run(world):
+        sizes, descriptor = random.Random(0), world._channel.host._segment.descriptor
+        source = torch.randint(256, (2**23,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        for wait in (True, False) * 3:
+            parts = [source[start:][: sizes.choice([1, 4097, 2**19 - 512, 2**19, 3_000_001])] for start in range(12)]
+            for part in parts if world.rank else ():
+                world.send(part, 0)
+            if wait:
+                world.barrier()
+            assert world.rank or all(world.recv(1).equal(part) for part in parts)
+        world.barrier()
+        return os.fstat(descriptor).st_blocks * 512
+
+    assert max(ranks(run, 2, backend="shm")) < 5 * 2**20
 
 
 def test_threads_take_turns_on_one_group(ranks):

@@ -46,8 +46,10 @@ class Channel:
         self.order = Order(members.name)
         self.error: CommunicationError | None = None
         self.outlives_shutdown = False  # The groups of torch.distributed end with destroy_process_group.
-        self.writer: weakref.ref[Handle[Any]] | None = None
+        self._writer: weakref.ref[Handle[Any]] | None = None
         """The last asynchronous call that may write to a caller's tensor."""
+        self._written: set[int] | None = None
+        """The storages to which it and unfinished calls before it write, or None if they may write to any."""
         self._tried: Event | None = None
         """While the last call is a barrier that was only tried: set once the calls before it are done."""
         self._plans: dict[Any, Any] = {}
@@ -55,7 +57,7 @@ class Channel:
         self._streams: dict[torch.device, CommunicationStream] = {}
         self._inboxes: dict[int, Order] = {}
         self._children = 0
-        self.sending = threading.Lock()
+        self.sending, self._failing = threading.Lock(), threading.RLock()
         self._observers = observe.observers.get()
         observe.channels.get().add(self)
         if members.config.log:
@@ -67,7 +69,7 @@ class Channel:
         """Any collective whose plan follows from this rank's arguments. `x` and `out` are tensors, or lists of them."""
         inputs, outputs = packing.check_tensors(x), None
         if not _PLAIN.issuperset(map(type, arguments)):  # A root in a tensor, say, which may change between calls.
-            arguments = tuple(operator.index(item) if hasattr(item, "__index__") else item for item in arguments)
+            arguments = tuple(map(_by_value, arguments))
             repeatable = False
         else:
             repeatable = not async_op and type(label) is str
@@ -88,8 +90,25 @@ class Channel:
         device = CPU if not inputs or inputs[0].is_cpu else inputs[0].device
         result = self.issue(run, plan.call.name, label, device, async_op)
         if async_op and outputs:
-            self.writer = weakref.ref(result)
+            self.note_writer(result, outputs)
         return result
+
+    def note_writer(self, handle: Handle[Any], outputs: Sequence[Tensor] | None = None) -> None:
+        """Notes an asynchronous call that writes `outputs`, or else anything."""
+        written = self._written if self._is_writing() else set()
+        if outputs is not None and written is not None and len(written) < _CACHED_PLANS:
+            written.update(x.untyped_storage().data_ptr() for x in outputs)
+        else:
+            written = None
+        self._written, self._writer = written, weakref.ref(handle)
+
+    def may_write(self, x: Tensor) -> bool:
+        """Whether an unfinished asynchronous call may write to `x`."""
+        return self._is_writing() and (self._written is None or x.untyped_storage().data_ptr() in self._written)
+
+    def _is_writing(self) -> bool:
+        writer = self._writer() if self._writer else None
+        return writer is not None and not writer._finished
 
     def meet(self, call: Call, async_op: bool = False) -> Any:
         """A barrier under the header `call`."""
@@ -133,12 +152,18 @@ class Channel:
             device = torch.device("cuda", torch.cuda.current_device())
         if device not in self._streams:
             self._streams[device] = CommunicationStream(device)
+        stream, origin = self._streams[device], torch.cuda.current_stream(device)
+
+        def run() -> Any:
+            with torch.cuda.stream(origin):  # The progress thread, which has streams of its own, may be running this.
+                if async_op:
+                    return stream.launch(fn)
+                stream.join()
+                return fn()
+
         if self.order.queue or self.order.turn.locked():
-            self.order.run(lambda: None)  # The launch must stay on this thread, whose current stream it follows.
-        if async_op:
-            return self.order.run(lambda: self._streams[device].launch(fn))
-        self._streams[device].join()
-        return self.order.run(fn)
+            self.order.run(lambda: None)  # So that `fn` stays on this thread, under its autocast and other modes.
+        return self.order.run(run)
 
     def inbox(self, source: int) -> Order:
         """Messages from one source arrive in order, but a waiting `recv` holds up no other call."""
@@ -167,7 +192,7 @@ class Channel:
         self, plan: Plan, inputs: Sequence[Tensor], out: list[Tensor] | None = None, signature: Any = None
     ) -> list[Tensor]:
         """Carries out a plan, in the group's order. The transport may learn a shortcut for `signature`."""
-        host, outputs = self.host, out or [x.new_empty(*shape or [()]) for x, shape in zip(inputs, plan.shapes)]
+        host, outputs = self.host, out or list(map(packing.fresh, inputs, plan.shapes))
         if not inputs or inputs[0].is_meta:
             self.perform(plan.call, host.barrier, plan.call)
         elif host.takes_views and inputs[0].is_cpu and packing.needs_no_copy(plan, host.rank, inputs, out):
@@ -280,7 +305,10 @@ class Channel:
             error = copy.copy(cause)
         else:
             error = self.host.closed(f"a call was cut short by {cause!r}")
-        self.error = error or self.host.closed()
+        with self._failing:  # Every waiting thread meets a peer's death at the same moment.
+            if self.error is not None:
+                return
+            self.error = error or self.host.closed()
         self.host.shortcuts.clear()
         for transport in (*self._devices.values(), self.host):
             transport.close(error)
@@ -301,6 +329,12 @@ class Channel:
         for order in (self.order, *self._inboxes.values()):
             order.stop()
         self._plans.clear()
+
+
+def _by_value(argument: Any) -> Any:
+    if isinstance(name := getattr(argument, "name", None), str) and not isinstance(argument, int):
+        return name  # A member of torch.distributed.ReduceOp, whose number means nothing here.
+    return operator.index(argument) if hasattr(argument, "__index__") else argument
 
 
 def wrap(value: T, async_op: bool) -> T | Handle[T]:

@@ -3,7 +3,6 @@
 import operator
 import pickle
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import prod
@@ -274,14 +273,13 @@ class Group:
             return wrap(None, async_op)
         channel, to = self._channel, self._peer("to", to)
         check_tensors([x])
-        writer = channel.writer() if channel.writer else None
         send = partial(messages.send, channel, x, to, label)
-        if x.is_cpu and (writer is None or writer._finished):
+        if x.is_cpu and not channel.may_write(x):
             return wrap(channel.followed(send, "send", label)(), async_op)
         # An asynchronous call may be writing `x`, so this message, and those after it, keep their place in the order.
         result = channel.issue(send, "send", label, x.device, async_op)
         if async_op and x.is_cpu:
-            channel.writer = weakref.ref(result)
+            channel.note_writer(result)
         return result
 
     def recv(self, source: int, *, label: str = "", async_op: bool = False) -> Any:
@@ -344,11 +342,18 @@ class Group:
     def _objects(self, name: str, label: str, obj: Any, root: int | None, async_op: bool) -> Any:
         if not self.is_member:
             return wrap(obj, async_op)
-        channel, data = self._channel, pickle.dumps(obj) if root in (None, self.rank) else b""
+        channel = self._channel
+        data: bytes | str
+        try:
+            data = pickle.dumps(obj) if root in (None, self.rank) else b""
+        except Exception as error:  # Only this rank can tell, and the others would wait for it.
+            data = f"{name} cannot pickle the {type(obj).__name__} of rank {self.rank}: {error}"
 
         def run() -> Any:
             start = time.perf_counter()
             items = channel.share(channel.header(name, "", label, root), data)
+            if failures := [item for item in items if isinstance(item, str)]:
+                raise TypeError(failures[0])
             channel.report(name, label, sum(map(len, items)), start)
             return list(map(pickle.loads, items)) if root is None else pickle.loads(items[root])
 
@@ -364,7 +369,7 @@ class Group:
         if not self.is_member:
             return Handle.completed(fn())
         handle = self._channel.issue(fn, "submit", label, torch.device(device), async_op=True)
-        self._channel.writer = weakref.ref(handle)
+        self._channel.note_writer(handle)
         return handle
 
     def shared_buffer(self, nbytes: int, *, label: str = "") -> Tensor | None:

@@ -169,5 +169,7 @@ class Order:
         except BaseException as error:
             handle._error = error
         del fn
-        self._release()  # First, so that the waiter's next blocking call finds the turn free.
-        handle._finish()
+        handle._finished = True
+        handle._call_back()  # Within the turn: a callback's own blocking call would otherwise queue behind it for ever.
+        self._release()  # Before the waiter wakes, so that its next blocking call finds the turn free.
+        handle._event.set()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.channel import Channel
-from shardmesh.comm.packing import pack
+from shardmesh.comm.packing import fresh, pack
 from shardmesh.comm.transports.base import Transport
 from shardmesh.comm.transports.staged import Staged
 
@@ -44,7 +44,7 @@ def recv(channel: Channel, source: int, label: str) -> Tensor:
     dtype, shape, device = json.loads(header)
 
     def receive() -> Tensor:
-        x = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        x = fresh(torch.empty(0, dtype=getattr(torch, dtype), device=device), shape)
         if x.numel() and not x.is_meta:
             _transport(channel, x).recv(x, source)
         return x

@@ -1,5 +1,8 @@
 """Between the tensors that callers pass and the contiguous, separate runs of memory that transports take."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -11,6 +14,19 @@ from shardmesh.comm.calls import describe
 from shardmesh.comm.plans import Cut, Plan
 
 _NEVER = -(2**62)
+_MADV_HUGEPAGE = 14
+HUGE = 2**25
+"""The C library maps every block of this many bytes anew, while it reuses smaller ones."""
+
+
+def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new tensor for a result. A large one asks for huge pages: faulting in small ones takes longer than the call."""
+    x = like.new_empty(*shape) if shape else like.new_empty(())
+    if x.nbytes >= HUGE and x.is_cpu and sys.platform == "linux":
+        skipped = -x.data_ptr() % mmap.PAGESIZE
+        length = (x.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.pythonapi.madvise(ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+    return x
 
 
 def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:
@@ -23,7 +39,7 @@ def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:
             raise TypeError(f"{what} plain tensors, not {type(x).__name__}: pass its local data, as from to_local()")
         if x.layout is not torch.strided or x.is_nested or x.is_quantized:
             raise TypeError(f"{what} dense tensors: convert a sparse, nested or quantized one first")
-        if not (x.data_ptr() or x.is_meta or x.numel() == 0):
+        if x.data_ptr() <= x.storage_offset() * x.itemsize and not x.is_meta and x.numel():
             raise ValueError(f"{what} tensors with data, but the storage of {describe(x.dtype, x.shape)} was freed")
         if x is not tensors[0] and x.device != tensors[0].device:
             raise ValueError(f"{what} tensors on one device, not on {tensors[0].device} and {x.device}")

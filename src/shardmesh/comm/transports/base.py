@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -178,7 +179,7 @@ class Transport(ABC):
 
     def mismatch(self, texts: Sequence[str], remedy: str = "") -> RankMismatchError:
         """The error for ranks that made the calls `texts`."""
-        same_operation = len({text.split()[0] for text in texts}) == 1 and "[" in texts[0]
+        same_operation = len({text.split()[0] for text in texts}) == 1 and re.search(r"\w\[", texts[0])
         remedy = remedy or (
             "Every rank must pass the same shape, dtype and arguments. For shapes that differ, use all_gather_list."
             if same_operation

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call
 from shardmesh.comm.handle import Order
-from shardmesh.comm.packing import alias, extent
+from shardmesh.comm.packing import HUGE, alias, extent, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport
 from shardmesh.comm.transports.shm import engine, kernels, shortcut, views
+from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, bytes_at, ring_bytes
 from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.programs import Builder
 from shardmesh.comm.transports.shm.segment import Segment, share
@@ -29,25 +30,14 @@ from shardmesh.errors import CommunicationError
 
 _PAGE = 4096
 _NOTE_BYTES = 4 * _PAGE
-_PIECE = 2**19
-"""A long message is published in pieces, so that the receiver copies while the sender does."""
-_KEPT = 2**23
-"""This much of a mailbox keeps its pages for the next message; the rest is freed as it is read."""
-_PUNCH_HOLE = 3
 _SHORT = 2**16
 """A call on up to this many bytes keeps the GIL for a moment: getting it back could take far longer than the call."""
 
 _run, _await_word, _publish = engine.run.ctypes, engine.await_word.ctypes, engine.publish.ctypes
-_fallocate = ctypes.CDLL(None).fallocate
-_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 def _word(address: int) -> ctypes.c_int64:
     return ctypes.c_int64.from_address(address)
-
-
-def _bytes(address: int, nbytes: int) -> memoryview:
-    return memoryview((ctypes.c_char * 2**48).from_address(address)).cast("B")[:nbytes]
 
 
 class _Layout:
@@ -57,11 +47,9 @@ class _Layout:
         self.notes = -(-(engine.CORES + 8 * size) // _PAGE) * _PAGE
         """For each rank, a word that says that it has left, then the error that made it leave."""
         self.counters = self.notes + size * _NOTE_BYTES
-        """For each pair, three words: the bytes written, the count at which the mailbox starts, and the bytes read."""
-        self.slots = self.counters + -(-size * size * 64 // _PAGE) * _PAGE
-        self.nbytes = self.slots + size * 2 * engine.SLOT_STRIDE
-        self.mailbox_bytes = 2**62 // (size * size + 1) // _PAGE * _PAGE
-        """Mailboxes lie beyond the mapping, so a sender never has to wait for room."""
+        self.slots = self.counters + -(-size * size * COUNTER_BYTES // _PAGE) * _PAGE
+        self.rings = self.slots + -(-size * 2 * engine.SLOT_STRIDE // _PAGE) * _PAGE
+        self.nbytes = self.rings + size * size * ring_bytes(size)
 
 
 def connect(members: Members) -> Transport | None:
@@ -138,6 +126,7 @@ class ShmTransport(Transport):
         ]
         like = out.shape == x.shape and x.is_contiguous()
         allocate = torch.empty_like if like else operator.methodcaller("new_empty", *out.shape or [()])
+        allocate = partial(fresh, shape=out.shape) if out.nbytes >= HUGE else allocate
         fields = [address_of(program), *layouts, extent(x), extent(out), alias(plan, self.rank, 0, x, out)]
         words = array("q", (*fields, plan.call.nbytes <= _SHORT, id(allocate)))
         if (segment := self._segment) is not None:
@@ -224,59 +213,42 @@ class ShmTransport(Transport):
         note = segment.address + self._layout.notes + peer * _NOTE_BYTES
         if not (_word(note).value and _await_word(segment.address, note, 1, engine.HOLDING_GIL)):
             return None
-        return self.blame(peer, pickle.loads(_bytes(note + 8, _NOTE_BYTES - 8)))
+        return self.blame(peer, pickle.loads(bytes_at(note + 8, _NOTE_BYTES - 8)))
 
     def _open(self) -> Segment:
         if (segment := self._segment) is None:
             raise self._error
         return segment
 
-    def _mailbox(self, segment: Segment, source: int, target: int) -> tuple[int, int, int, int]:
-        """The mailbox's place in the file, and the addresses of its three counters."""
-        pair = source * self.size + target
-        counters = segment.address + self._layout.counters + 64 * pair
-        return (pair + 1) * self._layout.mailbox_bytes, counters, counters + 8, counters + 16
+    def _mailbox(self, segment: Segment, source: int, target: int) -> Mailbox:
+        return Mailbox(segment, self._layout.counters, self._layout.rings, self.size, source * self.size + target)
 
     def send(self, tensor: Tensor, to: int) -> None:
-        segment, data = self._open(), _bytes(tensor.data_ptr(), tensor.nbytes)
+        segment = self._open()
         if error := self._farewell(segment, to):
             raise error
-        place, written, origin, read = self._mailbox(segment, self.rank, to)
-        count = _word(written).value
-        if _word(read).value == count and _await_word(segment.address, read, count, engine.HOLDING_GIL):
-            _word(origin).value = count  # The mailbox is empty, so start again on the pages that it has.
-        while data:
-            nbytes = os.pwrite(segment.descriptor, data[:_PIECE], place + count - _word(origin).value)
-            data, count = data[nbytes:], count + nbytes
-            _publish(segment.address, written, count)
+        self._mailbox(segment, self.rank, to).write(tensor.data_ptr(), tensor.nbytes)
 
     def recv(self, tensor: Tensor, source: int) -> None:
-        segment, data = self._open(), _bytes(tensor.data_ptr(), tensor.nbytes)
-        place, written, origin, read = self._mailbox(segment, source, self.rank)
-        count = _word(read).value
+        segment, address, left = self._open(), tensor.data_ptr(), tensor.nbytes
+        mailbox = self._mailbox(segment, source, self.rank)
 
-        def missing(goal: int) -> list[int]:
-            return [source] if _word(written).value < goal else []
+        def missing() -> list[int]:
+            return [source] if mailbox.waiting() < mailbox.next_piece(left) else []
 
-        while data:
-            goal, started = count + min(len(data), _PIECE), time.monotonic()
+        while left:
+            nbytes, started = mailbox.next_piece(left), time.monotonic()
             manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
-            while not _await_word(segment.address, written, goal, manner):
+            while not mailbox.await_piece(nbytes, manner):
                 manner = engine.ASLEEP
-                self._watch(segment, f"recv(source={source})", started, partial(missing, goal))
-            position = count - _word(origin).value
-            nbytes = os.preadv(segment.descriptor, [data[:_PIECE]], place + position)
-            first, last = (max(_KEPT, offset // _PAGE * _PAGE) for offset in (position, position + nbytes))
-            if last > first:
-                _fallocate(segment.descriptor, _PUNCH_HOLE, place + first, last - first)
-            data, count = data[nbytes:], count + nbytes
-            _publish(segment.address, read, count)
+                self._watch(segment, f"recv(source={source})", started, missing)
+            nbytes = mailbox.read_piece(address, nbytes)
+            address, left = address + nbytes, left - nbytes
 
     def has_mail(self, source: int) -> bool | None:
         segment = self._open()
         alive, left = self._is_alive(source), self._farewell(segment, source)
-        _, written, _, read = self._mailbox(segment, source, self.rank)
-        if _word(written).value > _word(read).value:
+        if self._mailbox(segment, source, self.rank).waiting():
             return True
         if not (alive or left):
             raise self.lost(source)
@@ -298,7 +270,7 @@ class ShmTransport(Transport):
         self._segment = None
         note, data = segment.address + self._layout.notes + self.rank * _NOTE_BYTES, pickle.dumps(error)
         data = data if len(data) <= _NOTE_BYTES - 8 else pickle.dumps(None)
-        _bytes(note + 8, len(data))[:] = data
+        bytes_at(note + 8, len(data))[:] = data
         _publish(segment.address, note, 1)
         if self.state[engine.POSTED] and self._missing():
             # This rank has given up a call that it had entered. One that comes late must not think that it went well.

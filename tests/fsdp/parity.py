@@ -10,12 +10,33 @@ from torch import nn
 import shardmesh as sm
 
 BACKENDS = ["shm", "gloo"]
+# The `ranks` fixture of this folder runs these with the models and data on a GPU.
+NCCL, SHARED_GPU = "nccl", "gloo on one GPU"
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.cuda) for name in (NCCL, SHARED_GPU)]
 on_both = pytest.mark.parametrize("backend", BACKENDS)
+everywhere = pytest.mark.parametrize("backend", BACKENDS + GPU_BACKENDS)
+
+_device = torch.device("cpu")
+
+
+def device():
+    """Where this rank's models and data go."""
+    return _device
+
+
+def on_gpu(world, shared, fn, *args):
+    global _device
+    _device = torch.device("cuda", 0 if shared else world.rank)
+    torch.cuda.set_device(_device)
+    try:
+        return fn(world, *args)
+    finally:
+        _device = torch.device("cpu")
 
 
 def data(rank, step, *shape, dtype=torch.float64):
     generator = torch.Generator().manual_seed(1000 * step + rank)
-    return torch.randn(shape or (3 + rank, 5), generator=generator, dtype=dtype)
+    return torch.randn(shape or (3 + rank, 5), generator=generator, dtype=dtype).to(device())
 
 
 def block(width=5, hidden=7):
@@ -37,7 +58,7 @@ def whole(tensor):
 def pair(build, mesh=None, dtype=torch.float64, **settings):
     """A sharded model, with a bucket for each unit unless told otherwise, and its reference."""
     torch.manual_seed(0)
-    model = build().to(dtype)
+    model = build().to(device(), dtype)
     reference = copy.deepcopy(model)
     return sm.FSDP(model, sm.FSDPConfig(**{"bucket_mb": 0} | settings), mesh), reference
 

@@ -9,13 +9,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardmesh as sm
+from shardmesh.fsdp import schedule
 from tests.fsdp.parity import (
+    GPU_BACKENDS,
+    NCCL,
     assert_same,
     backward_both,
     block,
     check,
     data,
-    on_both,
+    everywhere,
     pair,
     plain_loss,
     stack,
@@ -52,14 +55,14 @@ PATHS = {
 }
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("settings", [{}, {"units": [Routed]}, {"prefetch": 2, "reshard_after_forward": False}])
 def test_paths(ranks, path, settings, backend):
     ranks(check, 3, Routed, along(PATHS[path]), settings, backend=backend)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_two_forwards_then_two_backwards_of_a_block_used_twice(ranks, reentrant, backend):
     def run(world):
@@ -73,7 +76,7 @@ def test_two_forwards_then_two_backwards_of_a_block_used_twice(ranks, reentrant,
     ranks(run, 3, backend=backend)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_whole_model_inside_a_checkpoint(ranks, reentrant, backend):
     def loss(model, rank, step):
@@ -82,7 +85,7 @@ def test_the_whole_model_inside_a_checkpoint(ranks, reentrant, backend):
     ranks(check, 2, Routed, loss, backend=backend)
 
 
-@on_both
+@everywhere
 def test_two_forwards_in_one_loss_and_a_retained_graph(ranks, backend):
     def loss(model, rank, step):
         total = (model(data(rank, step)) * model(data(rank, step + 9))).mean()
@@ -108,7 +111,7 @@ class Secretive(nn.Module):
         return Output(self.layers[1](x)[:, :3], self.layers[0][0].weight[1:])
 
 
-@on_both
+@everywhere
 def test_outputs_in_a_dataclass_on_the_module_and_changed_in_place(ranks, backend):
     def loss(model, rank, step):
         output = model(x=data(rank, step))
@@ -117,7 +120,7 @@ def test_outputs_in_a_dataclass_on_the_module_and_changed_in_place(ranks, backen
     ranks(check, 2, Secretive, loss, backend=backend)
 
 
-@on_both
+@everywhere
 def test_a_penalty_on_the_input_gradient(ranks, backend):
     def loss(model, rank, step):
         x = data(rank, step).requires_grad_()
@@ -136,7 +139,7 @@ class Forces(nn.Module):
         return torch.autograd.grad(self.energy(x.requires_grad_()).sin().sum(), x, create_graph=True)[0]
 
 
-@on_both
+@everywhere
 def test_a_gradient_taken_inside_forward(ranks, backend):
     ranks(check, 2, Forces, backend=backend)
 
@@ -146,12 +149,12 @@ class Jacobian(Forces):
         return torch.func.vmap(torch.func.jacrev(self.energy))(x) + torch.func.jvp(self.energy, (x,), (x,))[1][:, None]
 
 
-@on_both
+@everywhere
 def test_function_transforms_inside_forward(ranks, backend):
     ranks(check, 2, Jacobian, plain_loss, {"reshard_after_forward": backend == "shm"}, backend=backend)
 
 
-@on_both
+@everywhere
 def test_autograd_grad_and_backward_with_inputs(ranks, backend):
     def run(world):
         model, reference = pair(lambda: Routed(3))
@@ -177,7 +180,7 @@ def test_a_differentiable_parameter_gradient_is_refused(ranks):
     ranks(run, 2)
 
 
-@on_both
+@everywhere
 def test_two_sharded_models_in_one_graph(ranks, backend):
     def run(world):
         (first, first_reference), (second, second_reference) = pair(stack), pair(lambda: stack(2))
@@ -189,7 +192,7 @@ def test_two_sharded_models_in_one_graph(ranks, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("where", ["forward", "backward", "backward on one rank", "before FSDP sees backward"])
 def test_training_goes_on_after_an_exception(ranks, where, backend):
     def run(world):
@@ -218,7 +221,7 @@ def test_training_goes_on_after_an_exception(ranks, where, backend):
     ranks(run, 3, backend=backend)
 
 
-@on_both
+@everywhere
 def test_an_extra_step_on_one_rank_is_an_error_on_all(ranks, backend):
     def run(world):
         model, _ = pair(stack)
@@ -230,7 +233,7 @@ def test_an_extra_step_on_one_rank_is_an_error_on_all(ranks, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 def test_a_skipped_backward_on_one_rank_is_an_error_on_all(ranks, backend):
     def run(world):
         model, _ = pair(stack)
@@ -241,6 +244,71 @@ def test_a_skipped_backward_on_one_rank_is_an_error_on_all(ranks, backend):
                     loss.backward()
 
     ranks(run, 3, backend=backend)
+
+
+class Optional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.body = nn.Parameter(torch.ones(5)), Routed()
+
+    def forward(self, x, used):
+        return {"output": self.body(x, [0]) * self.scale if used else x}
+
+
+@everywhere
+@pytest.mark.parametrize("input_requires_grad", [False, True])
+def test_a_rank_that_uses_no_parameter(ranks, input_requires_grad, backend):
+    def loss(model, rank, step):
+        x = data(rank, step).requires_grad_(input_requires_grad or not isinstance(model, sm.FSDP))
+        return model(x, rank == step)["output"].sin().mean()
+
+    ranks(check, 3, Optional, loss, backend=backend)
+
+
+def test_a_graph_that_was_cut_fails_as_in_one_process(ranks):
+    def run(world):
+        model, _ = pair(stack)
+        model.module[2].register_forward_hook(lambda *_: torch.no_grad()(model.module[0])(data(0, 0)))
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            plain_loss(model, world.rank, 0).backward()
+
+    ranks(run, 2)
+
+
+@everywhere
+def test_a_call_of_any_submodule_is_one_pass(ranks, backend):
+    def loss(model, rank, step):
+        x = data(rank, step)
+        return (model.body(x, [0, 1, 0][rank:]) if rank != step else model.body.experts[1][0](x)).sin().mean()
+
+    ranks(check, 3, Optional, loss, backend=backend)
+
+
+class Teaching(Routed):
+    def forward(self, x):
+        with torch.inference_mode():
+            target = self.experts[0](x)
+        return self.experts[1](self.experts[0](x)) * target.clone()
+
+
+@everywhere
+def test_inference_mode_inside_a_training_forward(ranks, backend):
+    ranks(check, 2, Teaching, backend=backend)
+
+
+def test_training_goes_on_before_the_engine_has_let_go_of_a_failed_backward(ranks, monkeypatch):
+    def run(world):
+        model, reference = pair(stack)
+        x = data(world.rank, 0).requires_grad_()
+        x.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model(x).sum().backward()
+        model.zero_grad()
+        train(model, reference)
+
+    kept, queue = [], schedule.after_backward
+    monkeypatch.setattr(schedule, "after_backward", lambda callback: (kept.append(callback), queue(callback)))
+    ranks(run, 2)
 
 
 def random_case(world, seed):
@@ -282,3 +350,10 @@ def random_case(world, seed):
 def test_random_models_paths_and_settings(ranks, backend, seeds):
     for seed in seeds:
         ranks(random_case, 1 + seed % 4, seed, backend=backend)
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_random_cases_on_gpus(ranks, backend):
+    most = min(4, torch.cuda.device_count()) if backend == NCCL else 4
+    for seed in range(24):
+        ranks(random_case, 1 + seed % most, seed, backend=backend)

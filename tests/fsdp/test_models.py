@@ -6,9 +6,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import shardmesh as sm
-from tests.fsdp.parity import assert_same, backward_both, block, check, data, on_both, pair, plain_loss, stack, train
+from tests.fsdp.parity import (
+    assert_same,
+    backward_both,
+    block,
+    check,
+    data,
+    device,
+    everywhere,
+    on_both,
+    pair,
+    plain_loss,
+    stack,
+    train,
+)
 
 
 class Tied(nn.Module):
@@ -21,7 +35,7 @@ class Tied(nn.Module):
         return self.head(self.body(self.embed(x.abs().mul(3).long() % 11)))
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("settings", [{}, {"units": [Tied]}, {"always_gathered": None}])
 def test_an_embedding_tied_to_the_head(ranks, settings, backend):
     def run(world):
@@ -65,6 +79,7 @@ class Recurrent(nn.Module):
         self.lstm, self.cell = nn.LSTM(5, 3, 2, bidirectional=True), nn.GRUCell(6, 4)
 
     def forward(self, x):
+        self.lstm.flatten_parameters()
         state = None
         for row in self.lstm(x)[0]:
             state = self.cell(row, state)
@@ -101,7 +116,7 @@ MODELS = {
 }
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("size", [1, 3])
 def test_models(ranks, name, size, backend):
@@ -123,7 +138,7 @@ def test_a_model_with_no_parameters(ranks, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 def test_freezing_and_unfreezing_between_steps(ranks, backend):
     def loss(model, rank, step):
         for index, parameter in enumerate(model.parameters()):
@@ -173,7 +188,7 @@ WRITES = {
 }
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("inside", [True, False])
 def test_a_forward_that_writes_a_weight_raises(ranks, inside, backend):
     def run(world):
@@ -188,7 +203,7 @@ def test_a_forward_that_writes_a_weight_raises(ranks, inside, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 def test_a_change_between_forward_and_backward_raises_as_in_one_process(ranks, backend):
     def run(world):
         model, _ = pair(stack)
@@ -200,7 +215,7 @@ def test_a_change_between_forward_and_backward_raises_as_in_one_process(ranks, b
             model.module[1][0].weight.add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-        squashed = sm.FSDP(nn.Sequential(block(), nn.Tanh()).double())(data(world.rank, 0))
+        squashed = sm.FSDP(nn.Sequential(block(), nn.Tanh()).to(device(), torch.float64))(data(world.rank, 0))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             squashed.mul_(2).sum().backward()
 
@@ -216,7 +231,7 @@ def test_a_weight_that_meets_a_ranks_own_batch_outside_forward_is_an_error(ranks
     ranks(run, 2)
 
 
-@on_both
+@everywhere
 def test_a_penalty_on_the_weights_outside_forward(ranks, backend):
     def loss(model, rank, step):
         return plain_loss(model, rank, step) + 0.1 * sum(p.pow(2).sum() for p in model.parameters())
@@ -224,7 +239,7 @@ def test_a_penalty_on_the_weights_outside_forward(ranks, backend):
     ranks(check, 3, stack, loss, backend=backend)
 
 
-@on_both
+@everywhere
 def test_hooks_see_the_averaged_total_once(ranks, backend):
     def run(world):
         model, reference = pair(lambda: nn.Sequential(*[block(), block()] * 2))
@@ -261,11 +276,27 @@ def test_dropout_differs_between_ranks_and_leaves_their_generators_alike(ranks):
     assert torch.equal(first[2], second[2])
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(5, 2048), nn.Linear(2048, 5, bias=False)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
 def test_torch_compile(ranks):
     def run(world):
-        model, reference = pair(stack)
+        model, reference = pair(lambda: nn.Sequential(Residual(), Residual()), dtype=torch.float32)
         compiled = torch.compile(model, backend="aot_eager")
-        train(model, reference, lambda each, *rest: plain_loss(compiled if each is model else each, *rest))
+
+        def loss(each, rank, step):
+            return (compiled if each is model else each)(data(rank, step).float()).sin().mean()
+
+        train(model, reference, loss, rtol=1e-3, atol=1e-3)
+        model.module[0].compile(backend="aot_eager")
+        compiled = model
+        train(model, reference, loss, steps=1, rtol=1e-3, atol=1e-3)
 
     ranks(run, 2, backend="gloo")
 
@@ -275,6 +306,8 @@ def test_models_that_cannot_be_sharded_are_refused_unchanged(ranks):
         aliased = stack(2)
         aliased[1][0].weight.data = aliased[0][0].weight.data
         sharded = sm.FSDP(stack())
+        with pytest.raises(ValueError, match="max_norm"):
+            sm.FSDP(nn.Embedding(3, 2, max_norm=1))
         for model, message in [(aliased, "share memory"), (nn.LazyLinear(3), "no shape yet"), (sharded, "already")]:
             with pytest.raises(ValueError, match=message):
                 sm.FSDP(model)
@@ -300,10 +333,11 @@ class Wide(nn.Module):
         first, second, third = self.layers
         x = torch.addmm(second.bias, first(x).relu_(), second.weight).tanh()
         x = x + torch.func.vmap(first)(x[None])[0] + F.linear(x, third.weight, third.bias[:1])
+        x = x + F.linear(x, third.weight, first.weight[:, 0])
         return self.attention(x, x, x)[0] @ third.weight
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("recompute", [False, True])
 def test_large_float32_products(ranks, recompute, backend):
     def loss(model, rank, step):
@@ -314,3 +348,38 @@ def test_large_float32_products(ranks, recompute, backend):
         backward_both(model, reference, loss, 0, rtol=1e-4, atol=1e-3)
 
     ranks(run, 2, backend=backend)
+
+
+def with_hooks():
+    model = nn.Sequential(nn.Linear(5, 5), block())
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    prune.l1_unstructured(model[1][2], "weight", 0.5)
+    return model
+
+
+@everywhere
+def test_pre_hooks_that_compute_the_weight(ranks, backend):
+    def run(world):
+        models = []
+        for _ in range(2):  # a pruned model cannot be copied
+            torch.manual_seed(0)
+            models.append(with_hooks().to(device(), torch.float64))
+        model, reference = sm.FSDP(models[0]), models[1]
+        train(model, reference)
+        train(model, reference, lambda each, rank, step: plain_loss(next(each.children()), rank, step))
+
+    ranks(run, 2, backend=backend)
+
+
+def test_averaging_and_swapping_weights(ranks):
+    def run(world):
+        (model, reference), (average, reference_average) = pair(stack), pair(stack)
+        train(model, reference)
+        for source, target in ((model, average), (reference, reference_average)):
+            for p, q in zip(source.parameters(), target.parameters()):
+                q.detach().lerp_(p.detach(), 0.3)
+                p.data, q.data = q.data, p.data
+        assert_same(average, reference_average)
+        train(model, reference, steps=1)
+
+    ranks(run, 2)

@@ -5,7 +5,20 @@ import torch
 from torch import nn, optim
 
 import shardmesh as sm
-from tests.fsdp.parity import assert_same, backward_both, check, data, on_both, pair, plain_loss, sgd, stack, train
+from tests.fsdp.parity import (
+    assert_same,
+    backward_both,
+    check,
+    data,
+    device,
+    everywhere,
+    on_both,
+    pair,
+    plain_loss,
+    sgd,
+    stack,
+    train,
+)
 
 
 class Lamb(optim.Optimizer):
@@ -51,20 +64,20 @@ def test_optimizers(ranks, name, foreach):
     ranks(check, 3, stack, plain_loss, settings, lambda ps: getattr(optim, name)(ps, lr=0.01, foreach=foreach))
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("name", ["Adagrad", "Adam", "AdamW", "SGD"])
 def test_fused_optimizers(ranks, name, backend):
     settings = {"strategy": {"0": "layerwise", "1.0": "replicate"}}
     ranks(check, 3, stack, plain_loss, settings, lambda ps: getattr(optim, name)(ps, fused=True), backend=backend)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("optimizer", [Lamb, optim.Adafactor])
 def test_optimizers_that_need_whole_tensor_norms(ranks, optimizer, backend):
     ranks(check, 3, stack, plain_loss, {}, optimizer, backend=backend)
 
 
-@on_both
+@everywhere
 def test_muon_communicates_once_or_twice_a_matrix(ranks, backend):
     def run(world):
         model, reference = pair(stack)
@@ -78,7 +91,7 @@ def test_muon_communicates_once_or_twice_a_matrix(ranks, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 def test_lbfgs(ranks, backend):
     def run(world):
         model, reference = pair(lambda: stack(1))
@@ -123,7 +136,7 @@ def test_the_optimizer_may_be_built_at_any_time(ranks, when, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 def test_clipping(ranks, backend):
     def run(world):
         model, reference = pair(stack, strategy={"0": "layerwise", "1.0": "replicate"})
@@ -135,7 +148,7 @@ def test_clipping(ranks, backend):
     ranks(run, 3, backend=backend)
 
 
-@on_both
+@everywhere
 def test_accumulation_with_and_without_no_sync(ranks, backend):
     def run(world):
         model, reference = pair(stack)
@@ -159,7 +172,7 @@ def test_accumulation_with_and_without_no_sync(ranks, backend):
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("strategy", ["full", "replicate"])
 def test_mixed_precision_is_the_low_precision_model_with_master_weights(ranks, strategy, backend):
     def build():
@@ -192,13 +205,13 @@ def test_mixed_precision_is_the_low_precision_model_with_master_weights(ranks, s
     ranks(run, 2, backend=backend)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize("fused", [False, True])
 def test_all_ranks_skip_a_float16_step_together(ranks, fused, backend):
     def run(world):
         model, reference = pair(stack, dtype=torch.float32, compute_dtype=torch.float16)
         optimizer = optim.AdamW(model.parameters(), fused=fused)
-        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        scaler = torch.amp.GradScaler(device().type, init_scale=64.0)
         for overflow in (True, False):
             scaler.scale(model(data(world.rank, 0)).float().sin().mean()).backward()
             if overflow and world.rank == 1:

@@ -10,7 +10,19 @@ import torch
 from torch import nn
 
 import shardmesh as sm
-from tests.fsdp.parity import assert_same, backward_both, block, check, data, on_both, pair, plain_loss, stack, train
+from tests.fsdp.parity import (
+    assert_same,
+    backward_both,
+    block,
+    check,
+    data,
+    everywhere,
+    on_both,
+    pair,
+    plain_loss,
+    stack,
+    train,
+)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +52,7 @@ def test_a_pattern_that_matches_nothing_is_refused(ranks, settings):
         ranks(lambda world: pair(stack, **settings), 1)
 
 
-@on_both
+@everywhere
 @pytest.mark.parametrize(
     "strategy", ["layerwise", sm.ShardingStrategy.REPLICATE, {"*.bias": "replicate", "1": "layerwise"}]
 )
@@ -100,7 +112,7 @@ def test_small_units_travel_together(ranks, bucket_mb, reductions):
     assert ranks(run, 2) == [reductions] * 2
 
 
-@on_both
+@everywhere
 def test_state_dicts(ranks, backend):
     def run(world):
         model, reference = pair(lambda: nn.Sequential(block(), nn.BatchNorm1d(5)))
@@ -149,7 +161,7 @@ def test_close_gives_back_an_ordinary_model(ranks, backend):
             backward_both(model, reference, plain_loss, 0)
         assert mapped() == before
         assert all(type(p) is nn.Parameter and type(p.grad) is torch.Tensor for p in inner.parameters())
-        assert all("forward" not in vars(module) for module in inner.modules())
+        assert [set(vars(each)) for each in inner.modules()] == [set(vars(each)) for each in reference.modules()]
         assert_same(inner, reference)
         for each in (inner, reference):
             plain_loss(each, world.rank, 1).backward()

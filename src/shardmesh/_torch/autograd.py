@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import GradientEdge, Node
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
 
 _RAW_GRAD: Any = torch._C.TensorBase.grad
+
+# The method of a module that runs its hooks and its `forward`.
+CALL = "_call_impl"
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -32,11 +36,19 @@ def next_node_number() -> int:
 
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else node_number(node)
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()  # type: ignore[attr-defined]
 
 
 def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def in_dispatch_mode() -> bool:
+    return is_in_torch_dispatch_mode()
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
@@ -49,9 +61,14 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def accumulates_everywhere() -> bool:
+    """Whether the current backward pass is a plain one, with no `inputs` that narrow it."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def will_accumulate(accumulator: Node) -> bool:
     """Whether the current backward pass wants this leaf's gradient, which `inputs=` may rule out."""
-    return torch.autograd._is_checkpoint_valid() or torch._C._will_engine_execute_node(accumulator)
+    return accumulates_everywhere() or torch._C._will_engine_execute_node(accumulator)
 
 
 def edge_to(wrapper: Tensor) -> GradientEdge:

@@ -50,6 +50,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (weight.is_contiguous() or weight.t().is_contiguous()):
         weight = weight.contiguous()  # oneDNN has fast kernels for these two layouts only
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
     if x.ndim == 1:
         return _product(x[None], weight, bias)[0].clone()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

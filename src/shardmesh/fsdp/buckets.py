@@ -30,14 +30,24 @@ class Bucket:
         """Whether gathering makes copies, rather than views."""
         return not all(weight.reads_in_place for weight in self.weights)
 
-    def gather(self) -> list[Tensor]:
+    def reserve(self) -> list[Tensor] | None:
+        """On a GPU, memory for a gather, from the stream that will compute on it.
+
+        That stream can reuse it as soon as it is freed. Memory from the communication stream would come back only
+        when the GPU caught up, so a host that ran ahead would allocate every unit at once.
+        """
+        if self.weights[0].device.type != "cuda":
+            return None
+        return [torch.empty(w.shape, dtype=w.compute_dtype, device=w.device) for w in self.weights if w.whole is None]
+
+    def gather(self, out: list[Tensor] | None = None) -> list[Tensor]:
         """The whole weights, in the dtype and on the device of the computation."""
         remote = [weight for weight in self.weights if weight.whole is None]
         fetched: dict[Weight, Tensor] = {}
         if remote:
             parts = [weight.for_compute(weight.local.detach()) for weight in remote]
             sizes = [weight.plan.rows for weight in remote]
-            out = _outputs(parts, [weight.shape for weight in remote])
+            out = out or _outputs(parts, [weight.shape for weight in remote])
             fetched.update(zip(remote, self._groups.shards.all_gather(parts, out=out, sizes=sizes, label=self.label)))
         return [fetched[weight] if weight.whole is None else weight.read() for weight in self.weights]
 

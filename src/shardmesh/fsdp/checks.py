@@ -19,6 +19,12 @@ def check_model(model: nn.Module, mesh: DeviceMesh) -> None:
             f"FSDP takes a mesh of one axis, or of two (replicate, then shard), but got {mesh}. "
             'Pass the data-parallel axes alone, as in mesh["dp"].'
         )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"The embedding {name!r} has max_norm set, so each rank's forward would rewrite the rows of its own "
+                "batch. Set max_norm=None, and call weight.renorm_(2, 0, limit) under no_grad after each step."
+            )
     addresses: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):

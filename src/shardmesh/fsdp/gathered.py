@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from shardmesh._torch.autograd import alias_as, no_torch_function
+from shardmesh._torch.autograd import alias_as, in_dispatch_mode, no_torch_function
 from shardmesh._torch.linear import linear, prefers_onednn
 from shardmesh._torch.tensor import without_interception
 
@@ -46,7 +46,11 @@ class Gathered(Tensor):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise written_in_forward(self.parameter_name)
 
-    data = property(detach, _refuse)  # type: ignore[assignment]
+    def _data(self) -> Tensor:
+        # The mode that watches a compiled graph's first run accepts only parameters whose `data` is a plain tensor.
+        return Tensor.detach(self) if in_dispatch_mode() else self.detach()
+
+    data = property(_data, _refuse)  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         return Tensor.detach(self).clone()

@@ -26,6 +26,7 @@ class Gradients:
         self._reducing: deque[Handle] = deque()
         self._held: dict[Weight, Tensor] = {}  # whole gradients under no_sync
         self._late: dict[Weight, Tensor] = {}  # parts that wait for the end of backward
+        self._landing: list[tuple[Weight, Tensor]] = []  # offloaded parts, on their way to host memory
         self._asked: set[Weight] | None = None  # the inputs of a running autograd.grad
         self.syncing = True
         self.holding = False  # whether any rank may hold gradients; the same on all
@@ -43,7 +44,11 @@ class Gradients:
         while handle in self._posted:
             served = self._posted.popleft().wait()
             while served.gradients:
-                self._add(*served.gradients.pop())
+                weight, part = served.gradients.pop()
+                if part.device == weight.local.device:
+                    self._add(weight, part.to(weight.local.dtype))
+                else:
+                    self._landing.append((weight, weight.offloaded(part)))
         return handle.wait()
 
     def wants(self, weight: Weight, accumulator: Node) -> bool:
@@ -86,6 +91,12 @@ class Gradients:
         self._reducing.clear()
         return served.failed
 
+    def land(self) -> None:
+        """Adds the offloaded parts, once their copies have ended."""
+        landed, self._landing = self._landing, []
+        for weight, part in landed:
+            self._add(weight, part)
+
     def run_hooks(self) -> None:
         """Passes the gradients of parameters with hooks through autograd, so that each hook sees the total, once."""
         if self._late and self._asked is None:
@@ -97,6 +108,7 @@ class Gradients:
         self._posted.clear()
         self._reducing.clear()
         self._late.clear()
+        self._landing.clear()
 
     def abandon(self, phase: Phase) -> None:
         self.holding |= phase is Phase.BACKWARD and not self.syncing
@@ -119,7 +131,6 @@ class Gradients:
     @torch.no_grad()
     def _add(self, weight: Weight, part: Tensor) -> None:
         local = weight.local
-        part = weight.for_storage(part)
         if self._asked is not None or has_gradient_hooks(local):
             self._late[weight] = self._late[weight].add_(part) if weight in self._late else part
         elif local.grad is not None:

@@ -45,6 +45,7 @@ class Guard:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        self._schedule.notice_failure()
         if self._schedule.phase is not None:
             raise written_in_forward(None)
         self._schedule.rounds.wait_until_idle()
@@ -69,6 +70,7 @@ class Guard:
         if not weights:
             return NotImplemented
         schedule = self._schedule
+        schedule.notice_failure()
         if schedule.phase is not None:
             raise RuntimeError("Gradients of FSDP parameters cannot be taken inside forward. Take them after it.")
         extended = (*inputs, *[edge_to(weight.parameter) for weight in weights.values()])

@@ -22,7 +22,7 @@ def carve(specs: Sequence[Spec], allocate: Callable[[int], Tensor | None]) -> li
         return None
     storage = block.untyped_storage()
     return [
-        torch.empty(0, dtype=dtype, device="cpu").set_(storage[start : start + size], 0, shape)
+        torch.empty(0, dtype=dtype, device="cpu").set_(storage[start : start + size], 0, shape)  # type: ignore[call-overload]
         for (shape, dtype), start, size in zip(specs, starts, sizes)
     ]
 

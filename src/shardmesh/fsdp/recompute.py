@@ -45,11 +45,13 @@ def _snapshot(value: Any, seen: dict[int, Any], tensors: list[Tensor]) -> Any:
     elif type(value) is tuple:
         return tuple(_snapshot(item, seen, tensors) for item in value)
     elif type(value) is list:
-        seen[id(value)] = items = []
+        items: list[Any] = []
+        seen[id(value)] = items
         items.extend(_snapshot(item, seen, tensors) for item in value)
         return items
     elif type(value) is dict:
-        seen[id(value)] = table = {}
+        table: dict[Any, Any] = {}
+        seen[id(value)] = table
         table.update((key, _snapshot(item, seen, tensors)) for key, item in value.items())
         return table
     elif hasattr(value, "__dict__") and not callable(value) and type(value).__module__ not in ("builtins", "_io"):

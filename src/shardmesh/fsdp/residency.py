@@ -66,7 +66,7 @@ class Residency:
         if resident is not None and resident.fetch is None:
             return resident
         ahead = self._ahead(bucket, backward)
-        for other in list(self._resident):
+        for other in list(self._resident) if self._config.reshard_after_forward else ():
             if other is not bucket and other not in ahead and self._may_free(other):
                 if not backward:
                     self._resident[other].check_unwritten()

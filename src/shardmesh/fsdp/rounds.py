@@ -75,7 +75,8 @@ class Rounds:
     ) -> Handle:
         """Posts this rank's next request. The round takes over `gradients`, and frees them once they are reduced."""
         label = f"{request.name.lower()} {bucket.label if bucket else LABELS[phase]}"
-        run = partial(self._round, phase, request, bucket, gradients or {})
+        out = bucket.reserve() if bucket and request is Request.GATHER else None
+        run = partial(self._round, phase, request, bucket, gradients or {}, out)
         return self._groups.everyone.submit(run, self.device, label)
 
     def begin(self) -> None:
@@ -98,7 +99,14 @@ class Rounds:
         if draining is not None:
             draining.wait()
 
-    def _round(self, phase: Phase, request: Request, mine: Bucket | None, gradients: dict[Weight, Tensor]) -> Served:
+    def _round(
+        self,
+        phase: Phase,
+        request: Request,
+        mine: Bucket | None,
+        gradients: dict[Weight, Tensor],
+        out: list[Tensor] | None = None,
+    ) -> Served:
         used = sum(1 << at for at, weight in enumerate(mine.weights) if weight in gradients) if mine else 0
         posted = self._exchange(phase, request, mine.index if mine else 0, used)
         kinds = {kind for kind, _, _ in posted}
@@ -117,9 +125,10 @@ class Rounds:
         with torch.no_grad():
             for (kind, index), flags in sorted(wanted.items()):
                 if kind == Request.GATHER:
-                    weights = self._buckets[index].gather()
                     if request == kind and self._buckets[index] is mine:
-                        served.weights.extend(weights)
+                        served.weights.extend(self._buckets[index].gather(out))
+                    else:
+                        self._buckets[index].gather()
                 elif kind == Request.REDUCE:
                     bucket = self._buckets[index]
                     chosen = [weight for at, weight in enumerate(bucket.weights) if flags >> at & 1]

@@ -1,12 +1,13 @@
 """When things happen: follows forward and backward, and tells the other parts what to gather, reduce and free.
 
 Note [Passes]
-The outermost call of any unit is a forward pass, and the first thing that autograd asks of FSDP opens a backward
-pass. A unit that is called during backward is being recomputed. Each pass ends with this rank serving the others
-until all are done (see Note [Rounds]); a forward whose weights are all in reach has no rounds.
+The outermost call of any part of the model is a forward pass, and the first thing that autograd asks of FSDP opens a
+backward pass. A unit that is called during backward is being recomputed. Each pass ends with this rank serving the
+others until all are done (see Note [Rounds]); a forward whose weights are all in reach has no rounds.
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -22,7 +23,7 @@ from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.gathered import Gather
 from shardmesh.fsdp.gradients import Gradients
 from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.residency import Fetch, Residency
+from shardmesh.fsdp.residency import Fetch, Residency, Resident
 from shardmesh.fsdp.rounds import Phase, Request, Rounds
 from shardmesh.fsdp.storage import Storage
 from shardmesh.fsdp.weights import Weight
@@ -39,6 +40,10 @@ class Schedule:
         self.phase: Phase | None = None
         self._config = config
         self._running_hooks = False
+        self.closed = False
+        self.ran_untracked = False  # whether this forward has used a trained weight with gradients off
+        self._backward: object | None = None  # stands for the backward pass that `join` opened
+        self._leaving = threading.RLock()
 
     @property
     def is_computing(self) -> bool:
@@ -51,12 +56,26 @@ class Schedule:
 
             def finish() -> None:
                 unfinished.detach()
+                self._backward = None
                 self._finish()
 
-            self.phase = Phase.BACKWARD
-            unfinished = weakref.finalize(finish, self._abandon)  # the engine drops `finish` if backward fails
+            self.phase, self._backward = Phase.BACKWARD, object()
+            unfinished = weakref.finalize(finish, self._failed, self._backward)  # the engine drops `finish` then
             after_backward(finish)
         return self.phase
+
+    def notice_failure(self) -> None:
+        """A GPU's autograd thread may let go of a failed backward only after the caller has its exception."""
+        if (backward := self._backward) is not None and not in_backward():
+            self._failed(backward)
+
+    def _failed(self, backward: object) -> None:
+        with self._leaving:
+            if self._backward is backward:
+                try:
+                    self._abandon()
+                finally:
+                    self._backward = None
 
     @contextlib.contextmanager
     def run(self, phase: Phase) -> Iterator[None]:
@@ -74,6 +93,7 @@ class Schedule:
         phase = Phase.FORWARD if training and torch.is_grad_enabled() else Phase.INFERENCE
         self.rounds.begin() if phase is Phase.FORWARD else self.rounds.wait_until_idle()
         self.residency.clear()
+        self.ran_untracked = False
         self.storage.begin_reading(phase)
         # Hooks do not nest, and those that are there already, of checkpointing or offloading, free weights too.
         frees = self._config.reshard_after_forward and torch.is_grad_enabled() and not has_saved_tensor_hooks()
@@ -90,8 +110,9 @@ class Schedule:
 
     def _whole(self, weight: Weight) -> Tensor:
         bucket = self.bucket_of[weight]
-        resident = self.residency.acquire(bucket, self.join() is Phase.BACKWARD)
+        resident = self._acquire(bucket)
         if not (torch.is_grad_enabled() and weight.local.requires_grad):
+            self.ran_untracked |= weight.local.requires_grad
             return resident.wholes[weight]
         if resident.tracked is None or weight not in resident.tracked:
             trained = [weight for weight in bucket.weights if weight.local.requires_grad]
@@ -117,7 +138,15 @@ class Schedule:
         self.reduce(bucket, {w: grad for w, (grad, node) in zip(weights, found) if grad is not None and wants(w, node)})
 
     def _gather_again(self, weight: Weight) -> Tensor:
-        return self.residency.acquire(self.bucket_of[weight], self.join() is Phase.BACKWARD).wholes[weight]
+        return self._acquire(self.bucket_of[weight]).wholes[weight]
+
+    def _acquire(self, bucket: Bucket) -> Resident:
+        backward = self.join() is Phase.BACKWARD
+        if not torch.is_inference_mode_enabled():
+            return self.residency.acquire(bucket, backward)
+        # What is gathered may be used again outside inference mode, and needs a version counter to show writes.
+        with torch.inference_mode(False), torch.no_grad():
+            return self.residency.acquire(bucket, backward)
 
     def _start_gather(self, bucket: Bucket) -> Fetch:
         if not bucket.is_remote:
@@ -138,6 +167,8 @@ class Schedule:
             self._abandon(serve=not isinstance(error, CommunicationError))
             raise
         self.phase = None
+        self._finish_copies()
+        self.gradients.land()
         if phase in (Phase.FORWARD, Phase.INFERENCE):
             self.residency.end_forward(backward_follows=torch.is_grad_enabled())
         else:
@@ -162,3 +193,10 @@ class Schedule:
         if phase is not None and collective and serve:
             with contextlib.suppress(CommunicationError):  # the group is closed, and the caller has that error
                 self.gradients.abandon(phase)
+        if serve:
+            self._finish_copies()
+
+    def _finish_copies(self) -> None:
+        """Offloading copies from and to pinned memory without waiting. After a pass, the host may use that memory."""
+        if self._config.offload and self.rounds.device.type == "cuda":
+            torch.cuda.synchronize(self.rounds.device)

@@ -12,6 +12,7 @@ is a view. Three rules keep readers and writers apart.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.memory import carve
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.weights import Weight
-from shardmesh.tensor import Keeper, become, unbecome
+from shardmesh.tensor import DTensor, Keeper, become, unbecome
 
 
 class Storage:
@@ -46,16 +47,16 @@ class Storage:
             self._conversions.update(zip(converted, views[len(split) :]))
         for weight in weights:
             weight.device, weight.whole = device, wholes.get(weight)
-            values = None if weight.local.is_meta else self._first_ranks_part(weight)
             if weight.whole is not None:
+                self._fill(weight, weight.whole)
                 local = self._own_rows(weight, weight.whole).detach()
             else:
                 pinned = home.type == "cpu" and device.type == "cuda"
                 local = torch.zeros(weight.layout.local_shape, dtype=weight.plan.dtype, device=home, pin_memory=pinned)
                 if weight.plan.rows is None or self._groups.shards.size == 1:
                     weight.whole = local.detach()
-            if values is not None:
-                local.copy_(values)
+                if not weight.local.is_meta:
+                    local.copy_(self._first_ranks_part(weight))
             become(weight.parameter, local, weight.layout)
             weight.parameter._keeper = keeper  # type: ignore[attr-defined]
         self._groups.everyone.barrier(label="FSDP sharding")
@@ -68,7 +69,7 @@ class Storage:
             gradient = None if weight.local.grad is None else self._whole(weight, weight.local.grad)
             weight.parameter._keeper = None  # type: ignore[attr-defined]
             if weight.inner is None:
-                unbecome(weight.parameter, value)
+                unbecome(cast(DTensor, weight.parameter), value)
             else:
                 become(weight.parameter, value, weight.inner)
             weight.local.grad = gradient
@@ -122,6 +123,12 @@ class Storage:
         rows, rank = weight.plan.rows, self._groups.shards.rank
         assert rows is not None
         return whole.narrow(0, sum(rows[:rank]), rows[rank])
+
+    def _fill(self, weight: Weight, whole: Tensor) -> None:
+        """In shared memory the first rank writes every row itself. The others read only after `place`'s barrier."""
+        if self._groups.shards.rank == 0 and not weight.local.is_meta:
+            value, replicas = weight.local.detach(), self._groups.replicas
+            whole.copy_(value if replicas is None else replicas.broadcast(value, label=f"FSDP {weight.plan.name}"))
 
     def _first_ranks_part(self, weight: Weight) -> Tensor:
         groups, label, value = self._groups, f"FSDP sharding {weight.plan.name}", weight.local.detach()

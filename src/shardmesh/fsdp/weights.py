@@ -51,11 +51,10 @@ class Weight:
     def for_compute(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=True).to(self.compute_dtype)
 
-    def for_storage(self, part: Tensor) -> Tensor:
-        local = self.local
-        if part.device == local.device:
-            return part.to(local.dtype)
-        return torch.empty(part.shape, dtype=local.dtype, device=local.device, pin_memory=local.is_pinned()).copy_(part)
+    def offloaded(self, part: Tensor) -> Tensor:
+        """Starts to copy a part of the gradient to pinned memory, where it must not be read until the GPU is done."""
+        pinned = torch.empty(part.shape, dtype=self.local.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(part.to(pinned.dtype), non_blocking=True)
 
     def for_module(self, whole: Tensor) -> Tensor:
         return whole if self.inner is None else wrap(whole, self.inner)

@@ -12,11 +12,12 @@ from shardmesh._torch.autograd import BatchNorm, divert_gradients, own_buffers, 
 from shardmesh.comm import Group
 from shardmesh.errors import CommunicationError
 from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.calls import Passes, UnitForward
+from shardmesh.fsdp.calls import Entry, StandIn, Unflattened, UnitForward
 from shardmesh.fsdp.checks import check_model, check_ranks_agree, compute_device
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.guard import Guard, take_stray_gradient
+from shardmesh.fsdp.passes import Passes
 from shardmesh.fsdp.plan import Plan
 from shardmesh.fsdp.schedule import Schedule
 from shardmesh.fsdp.units import Unit, find_units
@@ -55,8 +56,9 @@ class FSDP(nn.Module):
         share_contents(self, model)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._open().passes.enter(self.module, True, self.module.training):
-            return self.module(*args, **kwargs)
+        passes = self._open().passes
+        with passes.enter(self.module, True, self.module.training):  # the model may have a `__call__` of its own
+            return passes.tied(self.module(*args, **kwargs), self.module)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -144,7 +146,7 @@ class _Sharding:
         buckets = [Bucket(index, members[index], self._groups, config.reduce_dtype) for index in sorted(members)]
         self.schedule = Schedule(buckets, self._groups, config)
         guard = Guard(self._weights, self.schedule, self._allocate)
-        self.passes = Passes(self.schedule, guard, mesh.group().rank if mesh.size > 1 else None)
+        self.passes = Passes(self.schedule, guard, mesh.group().rank if mesh.size > 1 else None, config.compute_dtype)
 
         mesh.mark_data_parallel()
         self._adopt_gradients()
@@ -157,12 +159,19 @@ class _Sharding:
         if not any(unit.module is model for unit in units):
             units.append(Unit("", model, False))
         blocks = [unit for unit in units if unit.is_block] or [unit for unit in units if unit.module is model]
-        recompute = blocks if config.activation_checkpointing else []
-        self._forwards = [
-            UnitForward(unit, self.passes, config, unit.module is model, unit in recompute) for unit in units
+        recompute = set(blocks if config.activation_checkpointing else ())
+        self._stand_ins: list[StandIn] = [
+            UnitForward(unit, self.passes, unit.module is model, unit in recompute) for unit in units
         ]
+        for module in model.modules():
+            # Reading a parametrized weight calls a list of modules, which is no forward pass.
+            if module is model or (not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters())):
+                self._stand_ins.append(Entry(module, self.passes, module is model))
+            if isinstance(module, nn.RNNBase):
+                self._stand_ins.append(Unflattened(module, self.passes))
 
     def close(self) -> None:
+        self.schedule.notice_failure()
         if self.schedule.phase is not None:
             raise RuntimeError("FSDP cannot be closed during its own forward or backward.")
         self.schedule.rounds.wait_until_idle()
@@ -171,8 +180,9 @@ class _Sharding:
         for weight in self._weights:
             divert_gradients(weight.parameter, None)
         self.schedule.storage.restore(self._weights)
-        for forward in self._forwards:
-            forward.remove()
+        for stand_in in self._stand_ins:
+            stand_in.remove()
+        self.schedule.closed = True
         self._groups.close()
 
     def _place(self, weights: list[Weight], device: torch.device) -> None:

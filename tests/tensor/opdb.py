@@ -7,6 +7,7 @@ the operands afterwards must be those of one process.
 
 import argparse
 import collections
+import gc
 import itertools
 import random
 import sys
@@ -20,7 +21,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 import shardmesh as sm
 from shardmesh.tensor import shard_as, wrap
 from shardmesh.tensor.keeper import map_tensors, tensors_in
-from tests.tensor.parity import P, R, S, values, whole
+from tests.tensor.parity import P, R, S, values
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 STRIDE_DEPENDENT = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_"}
@@ -54,7 +55,7 @@ def _call(fn, arguments, place, in_place=False):
         return leaves[-1]
 
     first, args, kwargs = map_tensors(leaf, arguments)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # `torch.manual_seed` takes a stack trace for each kind of device.
     with sm.comm.record() as calls:
         result = fn(first.clone() if in_place else first, *args, **kwargs)
     outputs = [y for y in tensors_in([result], {}) if y.requires_grad and y.layout == torch.strided]
@@ -65,7 +66,26 @@ def _call(fn, arguments, place, in_place=False):
         seeds = [values(*y.shape, seed=i).to(y.dtype) for i, y in enumerate(outputs)]
         gradients = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
     gathered = any(c.name == "all_gather" and c.label.endswith("(fallback)") for c in calls)
-    return map_tensors(lambda x: whole(x).detach(), (result, leaves, gradients)), gathered
+    return map_tensors(_settled, (result, leaves, gradients)), gathered
+
+
+def _settled(x):
+    return x.detach().reduced() if isinstance(x, sm.DTensor) else x.detach()
+
+
+def _compare(actual, expected):
+    """Each rank checks its own shards, which covers every element of every replica and needs no collective."""
+    if isinstance(expected, list | tuple):
+        assert isinstance(actual, list | tuple) and len(actual) == len(expected), f"{actual} is not like {expected}"
+        for pair in zip(actual, expected):
+            _compare(*pair)
+        return
+    if isinstance(actual, sm.DTensor) and isinstance(expected, torch.Tensor):
+        assert actual.shape == expected.shape, f"the shape is {actual.shape}, not {expected.shape}"
+        actual, expected = actual.to_local(), shard_as(expected, actual.sharding, "expected")
+    dense = all(type(x) is torch.Tensor and x.layout == torch.strided for x in (actual, expected))
+    if not (dense and actual.dtype == expected.dtype and torch.equal(actual, expected)):
+        assert_close(actual, expected, equal_nan=True)
 
 
 def _placer(mesh, dim):
@@ -96,7 +116,7 @@ def _rank(world, cases):
                 continue
             gathered |= fell_back
             try:
-                assert_close(_comparable(actual), _comparable(expected), equal_nan=True)
+                _compare(actual, expected)
             except (AssertionError, TypeError) as error:
                 return Outcome("wrong", gathered, runs, f"{where}: {error}")
     return Outcome("refused" if refusal else "right", gathered, runs, refusal)
@@ -104,10 +124,6 @@ def _rank(world, cases):
 
 def _summary(arguments):
     return map_tensors(lambda x: f"T{list(x.shape)}", arguments)
-
-
-def _comparable(value):
-    return [_comparable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def check(op, limit=None):
@@ -150,6 +166,7 @@ def main():
     warnings.simplefilter("ignore")
     part, parts = map(int, options.part.split("/"))
     table, counts = entries(), collections.Counter()
+    gc.freeze()  # The database is large, and every full collection would walk it.
     for name in itertools.islice(options.names or table, part - 1, None, parts):
         outcome = check(table[name], options.samples)
         counts.update({"entries": 1, outcome.verdict: 1, "runs": outcome.runs})

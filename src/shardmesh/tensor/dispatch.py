@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from math import inf
 from types import FunctionType
@@ -27,6 +27,8 @@ _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory
 _BOUNDS = {int, type(None)}
 # In a key, stands for an argument that cannot be compared, and which no rule may therefore look at.
 _OPAQUE = object()
+# PyTorch's own functions take these keywords too. Rules know only the names on the right.
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class _Kept(Exception):
@@ -65,8 +67,8 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
                 key.append(layout)
                 if exact:
                     key.append(value._local.dtype)
-                elif value._strides:
-                    key.append(value._strides)
+                elif value._strides or layout.gradient is not layout:
+                    key += (value._strides, value._local.dtype)
                 value = value._local
             elif kind is int or kind is float:
                 # Multiplying by infinity or dividing by zero is not linear, which is all that most rules ask.
@@ -142,6 +144,8 @@ def _strides(plain: Tensor) -> tuple[int, ...] | None:
 
 
 def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
+    if op.rule is not None and any(ours not in kwargs and name in kwargs for name, ours in _NUMPY_KEYWORDS.items()):
+        return Composite(lambda *args, **kwargs: op.func(*args, **_renamed(kwargs)))
     found: list[tuple[Slot, Tensor]] = []
     described, named = list(args), dict(kwargs)
     places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
@@ -160,9 +164,10 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
         if type(slot[0]) is int and slot[1] is None and not op.exact:
             operands[-1].strides = x._strides if type(x) is DTensor else _strides(x)
         put(described, named, slot, operands[-1])
-    if kwargs.get("out") is not None:
+    if kwargs.get("out") is None:
+        named.pop("out", None)
+    elif any(x.slot[0] != "out" for x in operands):  # Otherwise `out` gives the dtype, as it does in `randn`.
         return Composite(lambda *args, out, **kwargs: _fill(out, op.func(*args, **kwargs)))
-    named.pop("out", None)
     changed = [x for value in op.written(described, named) for x in (value if type(value) is list else [value])]
     written = [x for x in changed if isinstance(x, Operand)]
     answer = None if op.rule is None or opaque else _ask(op, described, named, operands, written)
@@ -171,6 +176,11 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
     if isinstance(answer, Composite):
         return answer
     return (ViewPlan if answer.view else Plan)(op.func, op.name, mesh, operands, written, answer)
+
+
+def _renamed(kwargs: Kwargs) -> Kwargs:
+    names = {name: ours for name, ours in _NUMPY_KEYWORDS.items() if ours not in kwargs}
+    return {names.get(name, name): value for name, value in kwargs.items()}
 
 
 def _ask(op: Op, args: Args, kwargs: Kwargs, operands: list[Operand], written: list[Operand]) -> Any:
@@ -204,45 +214,90 @@ def _fill(out: Any, result: Any) -> Any:
 
 def guarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Runs a call that has kept operands, with the consent of their keepers."""
-    for keeper in {x._keeper: None for x in _kept(args, kwargs)}:
+    for keeper in _keepers(args, kwargs):
         if (result := keeper.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
             return result
+    written = op.written(args, kwargs)
+    keepers = _keepers(written, {}) if written else []
+    if not keepers:
+        return _consented(op, args, kwargs)
+    if op.in_place and isinstance(args[0] if args else None, list | tuple) and len(args[0]) > 1:
+        # A snapshot writes all of its copy back, which would undo what another entry did to the same base.
+        sole = all(getattr(x, "_keeper", None) is keepers[0] for x in args[0])
+        if not sole and any(type(keeper) is Snapshot for keeper in keepers):
+            return _entry_by_entry(op, args, kwargs)
+    if len(keepers) == 1:
+        with keepers[0].writing():
+            return _consented(op, args, kwargs)
     with ExitStack() as stack:
-        for keeper in {x._keeper: None for x in _kept(op.written(args, kwargs), {})}:
+        for keeper in keepers:
             stack.enter_context(keeper.writing())
-        if getattr(op.handler, "takes_kept", False):
-            return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
-        return on_twins(op, args, kwargs, handled if op.handler else planned)
+        return _consented(op, args, kwargs)
 
 
-def _kept(args: Args, kwargs: Kwargs) -> list[Any]:
-    return [x for x in tensors_in(args, kwargs) if type(x) is DTensor and x._keeper is not None]
+def _keepers(args: Args, kwargs: Kwargs) -> list[Any]:
+    found = []
+    for x in tensors_in(args, kwargs):
+        if type(x) is DTensor and x._keeper is not None and x._keeper not in found:
+            found.append(x._keeper)
+    return found
+
+
+def _consented(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.handler is None:
+        return on_twins(op, args, kwargs, planned)
+    if getattr(op.handler, "takes_kept", False):
+        return op.handler(op.func, *args, **kwargs)
+    return on_twins(op, args, kwargs, handled)
+
+
+def _entry_by_entry(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a foreach function that writes, once for each entry of its lists."""
+    for i in range(len(args[0])):
+        taken = [x[i : i + 1] if isinstance(x, list | tuple) else x for x in (*args, *kwargs.values())]
+        result = op.func(*taken[: len(args)], **dict(zip(kwargs, taken[len(args) :])))
+    return None if result is None else args[0]
 
 
 def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs], Any]) -> Any:
     """Runs a call on twins of its kept operands, which have no keeper. Results that alias one inherit its keeper."""
-    kept = _kept(args, kwargs)
-    twins = {id(x): twin(x) for x in kept}
-    result = run(op, *map_tensors(lambda x: twins.get(id(x), x), (tuple(args), kwargs)))
-    originals = {id(twins[id(x)]): x for x in kept}
-    for x in kept:
-        if twins[id(x)].sharding is not x.sharding:
+    pairs: dict[int, tuple[DTensor, DTensor]] = {}
+
+    def unkept(x: Any) -> Any:
+        if type(x) is not DTensor or x._keeper is None:
+            return x
+        return (pairs.get(id(x)) or pairs.setdefault(id(x), (x, twin(x))))[1]
+
+    args = [unkept(x) if type(x) is DTensor else map_tensors(unkept, x) for x in args]
+    result = run(op, args, {name: map_tensors(unkept, x) for name, x in kwargs.items()} if kwargs else kwargs)
+    for x, other in pairs.values():
+        if other.sharding is not x.sharding:
             raise RuntimeError(f"{op.name} would change the shape of {x!r}, which shares its memory. Clone it first.")
-    result = map_tensors(lambda y: originals.get(id(y), y), result)
-    for y in tensors_in([result], {}):
-        while type(y) is DTensor and isinstance(y._keeper, Snapshot):
-            y = y._keeper.base
-        if type(y) is DTensor and y._keeper is None:
-            for x in kept:
-                if is_alias(y._local, x._local):
-                    x._aliases = weakref.WeakValueDictionary() if x._aliases is None else x._aliases
-                    y._keeper, y._aliases, x._aliases[id(y)] = x._keeper, x._aliases, y
+    if type(result) is DTensor:
+        return _restored(result, pairs.values())
+    return map_tensors(lambda y: _restored(y, pairs.values()), result)
+
+
+def _restored(result: Any, pairs: Collection[tuple[DTensor, DTensor]]) -> Any:
+    """The kept operand if `result` is its twin. Otherwise `result`, with the keeper of any operand that it aliases."""
+    for x, other in pairs:
+        if result is other:
+            return x
+    y = result
+    while type(y) is DTensor and type(y._keeper) is Snapshot:
+        y = y._keeper.base
+    if type(y) is DTensor and y._keeper is None:
+        for x, _ in pairs:
+            if is_alias(y._local, x._local):
+                x._aliases = weakref.WeakValueDictionary() if x._aliases is None else x._aliases
+                y._keeper, y._aliases, x._aliases[id(y)] = x._keeper, x._aliases, y
     return result
 
 
 def twin(x: DTensor) -> DTensor:
     other = wrap(x._local, x.sharding)
-    other._strides = x._strides
+    if x._strides is not None:
+        other._strides = x._strides
     return other
 
 

@@ -79,6 +79,8 @@ class Plan:
         self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
         self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
         self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
+        # A tensor that the rule says nothing of may stand for a number, as in `topk(k)`, and so decide a length.
+        self.fixed = bool(self.results) or all(x in solution.targets or x.shape.numel() != 1 for x in operands)
         # The arguments that move only in backward.
         self.shared = [x.slot[0] for x, way in self.moves if not way.kernels and x.slot[1] is None]
 
@@ -93,11 +95,17 @@ class Plan:
             return self.write_back(self.written[0], args, kwargs, get(shards, named, self.written[0].slot))
         if self.per_rank:
             return result
+        if not self.fixed:
+            self.results = ()
         if not isinstance(result, Tensor):
             self.results = self.results or [self.layout_of(y) for y in result]
             return type(result)([wrap(self.trim(y, layout), layout) for y, layout in zip(result, self.results)])
         self.results = self.results or [self.layout_of(result)]
-        if len(self.shared) == len(self.moves) and not (self.pads or self.checked or self.solution.strides):
+        if (
+            self.fixed
+            and len(self.shared) == len(self.moves)
+            and not (self.pads or self.checked or self.solution.strides)
+        ):
             self.direct = self.results[0]
         result = wrap(self.trim(result, self.results[0]) if self.pads else result, self.results[0])
         result._strides = self.solution.strides
@@ -205,7 +213,12 @@ class Fallback(Plan):
     """Gathers every operand, runs the function on whole tensors, and replicates its results."""
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
-        self.prepare(shards, named)
+        if self.copied and torch.is_inference_mode_enabled():
+            # Inference tensors count no writes, and the count is how a write to a gathered copy is noticed.
+            with torch.inference_mode(False), torch.no_grad():
+                self.prepare(shards, named)
+        else:
+            self.prepare(shards, named)
         wholes = {x: get(shards, named, x.slot) for x in self.operands}
         tracking = torch.is_grad_enabled()
         before = {x: (version(whole), tracking and whole.grad_fn) for x, whole in wholes.items()}

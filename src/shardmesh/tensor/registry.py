@@ -45,6 +45,7 @@ class Op:
         rule: Takes the function and its arguments, with an `Operand` for each tensor. Its answer is cached.
         handler: Takes the function and its real arguments, on every call.
         exact: Whether the rule looks at numbers and dtypes, which then belong in the cache key.
+            The dtype of a partial operand always does.
         is_fact: Whether the handler reads no values itself, so that no keeper need hear of the call.
         writes: Picks the arguments that a call changes, where its name does not tell.
     """

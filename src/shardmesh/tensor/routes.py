@@ -163,6 +163,11 @@ def share(group: Group, op: str = "sum") -> Step:
     return Step(None, _all_reduce(group, op), None)
 
 
+def combined(group: Group) -> Step:
+    """For a value that was made of all ranks' work outside autograd. Its gradient goes back to work that differs."""
+    return Step(None, None, _all_reduce(group, "sum"))
+
+
 def gather(split: Split) -> Step:
     return Step(split.gather, split.own, split.gather)
 

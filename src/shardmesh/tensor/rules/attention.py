@@ -12,7 +12,16 @@ from shardmesh.tensor.generators import forked, in_step
 from shardmesh.tensor.plans import padded
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.rules.across import owned, widened
-from shardmesh.tensor.solver import Operand, Rule, Solution, Unsupported, broadcast, common_shape, solve
+from shardmesh.tensor.solver import (
+    Operand,
+    Rule,
+    Solution,
+    Unsupported,
+    broadcast,
+    common_shape,
+    require_numbers,
+    solve,
+)
 
 
 @rule("F.scaled_dot_product_attention")
@@ -28,6 +37,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Solution:
+    require_numbers(dropout_p, scale if dropout_p else None)
     if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
         raise Unsupported
     grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]

@@ -1,5 +1,6 @@
 """Starting a backward pass. The engine sees only shards."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,12 +42,15 @@ def _seed(output: Any, gradient: Tensor | None) -> Tensor | None:
 def tensor_backward(
     func: Any, x: Tensor, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
 ) -> None:
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     options = {"retain_graph": retain_graph, "create_graph": create_graph}
     torch.autograd.backward(_shards(x), [_seed(x, gradient)], inputs=inputs, **options)
 
 
 @handler([torch.autograd.backward])
 def backward(func: Any, tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
+    if isinstance(inputs, Iterator):  # torch 2.11 passes it on after reading it to its end.
+        raise TypeError("With this version of PyTorch, give backward() its inputs as a list, not as a generator.")
     inputs = None if inputs is None else _shards(inputs)
     func(_shards(tensors), _seeds(tensors, grad_tensors), *args, inputs=inputs, **kwargs)
 

@@ -8,6 +8,7 @@ from shardmesh.layout import Layout
 from shardmesh.tensor.dtensor import DTensor, wrap
 from shardmesh.tensor.keeper import map_tensors
 from shardmesh.tensor.registry import handler, rule
+from shardmesh.tensor.rules.pointwise import inherited_strides
 from shardmesh.tensor.solver import Operand, Solution, Unsupported
 
 
@@ -15,7 +16,9 @@ from shardmesh.tensor.solver import Operand, Solution, Unsupported
 def like(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
     if x.plain or kwargs.get("layout") not in (None, torch.strided):
         raise Unsupported
-    return Solution({x: x.layout}, results=[x.layout.gradient])
+    preserves = kwargs.get("memory_format") in (None, torch.preserve_format)
+    strides = inherited_strides([x], list(x.shape)) if preserves else None
+    return Solution({x: x.layout}, results=[x.layout.gradient], strides=strides)
 
 
 @rule("new_empty new_zeros new_ones new_full")

@@ -10,7 +10,7 @@ from shardmesh._torch.tensor import BATCH_NORMS
 from shardmesh.tensor.registry import rule, writes
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.reductions import along
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
 
 
 def _normalised(func: Any, x: Operand, shape: Any, weight: Any, bias: Any, eps: Any, centred: bool) -> Rule | Composite:
@@ -20,6 +20,7 @@ def _normalised(func: Any, x: Operand, shape: Any, weight: Any, bias: Any, eps: 
     fits = all(y is None or y.shape == tuple(shape) for y in (weight, bias)) and x.dtype.is_floating_point
     if not (x.layout.axes(dims) and fits):
         return along(x, dims)
+    require_numbers(eps)
 
     def run(x: Tensor, normalized_shape: Any, weight: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         kind = func(torch.zeros(1, dtype=x.dtype, device=x.device), [1]).dtype  # Autocast has a say in this.

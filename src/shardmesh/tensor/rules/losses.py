@@ -9,7 +9,7 @@ from torch import Tensor
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.pointwise import pointwise
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
 
 
 def _reduction(options: dict[str, Any]) -> str:
@@ -34,6 +34,7 @@ def elementwise_loss(func: Any, x: Operand, target: Operand, **options: Any) -> 
 def cross_entropy(func: Any, x: Operand, target: Operand, weight: Any = None, **options: Any) -> Rule | Composite:
     reduction, classes = _reduction(options), x.dim(int(x.ndim > 1))
     ignored, smoothing = options.get("ignore_index", -100), options.get("label_smoothing", 0.0)
+    require_numbers(ignored, smoothing)
     samples = [d for d in range(x.ndim) if d != classes]
     soft = func is F.cross_entropy and target.dtype.is_floating_point and target.shape == x.shape
     hard = target.dtype is torch.int64 and list(target.shape) == [x.shape[d] for d in samples]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardmesh.tensor.registry import rule
-from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, broadcast, common_shape
 
 
 def contraction(equation: str, factors: Sequence[Any], addend: Operand | None = None, anchor: Any = None) -> Rule:
@@ -91,10 +91,18 @@ def linear(func: Any, x: Operand, weight: Operand, bias: Operand | None = None) 
 
 
 @rule("einsum")
-def einsum(func: Any, equation: str, *operands: Any) -> Rule:
+def einsum(func: Any, equation: str, *operands: Any) -> Rule | Composite:
     if not isinstance(equation, str):
         raise Unsupported
-    return contraction(equation, operands[0] if isinstance(operands[0], list | tuple) else operands)
+    factors = operands[0] if isinstance(operands[0], list | tuple) else operands
+    answer = contraction(equation, factors)
+    if len(factors) > 1 or answer.summed:
+        return answer
+    # With nothing to multiply or sum, the result is a view.
+    if len(answer.result) < factors[0].ndim:
+        raise Unsupported
+    order = [answer.operands[factors[0]].index(label) for label in answer.result]
+    return Composite(lambda equation, x: (x[0] if isinstance(x, list | tuple) else x).permute(order))
 
 
 @rule("tensordot")

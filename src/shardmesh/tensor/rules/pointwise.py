@@ -44,10 +44,12 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Rule:
     values = [x for value in (*args, *kwargs.values()) for x in (value if isinstance(value, list | tuple) else [value])]
     operands = [x for x in values if isinstance(x, Operand)]
     shape = common_shape([x.shape for x in operands])
-    return Rule({x: broadcast(x.shape, shape) for x in operands}, range(len(shape)), strides=_strides(operands, shape))
+    return Rule(
+        {x: broadcast(x.shape, shape) for x in operands}, range(len(shape)), strides=inherited_strides(operands, shape)
+    )
 
 
-def _strides(operands: list[Operand], shape: list[int]) -> tuple[int, ...] | None:
+def inherited_strides(operands: list[Operand], shape: list[int]) -> tuple[int, ...] | None:
     """The result keeps the memory order of its first operand, which a shard of one row cannot show.
 
     That order decides which element gets which random number, and whether a reshape is a view.
@@ -61,8 +63,13 @@ def _strides(operands: list[Operand], shape: list[int]) -> tuple[int, ...] | Non
 
 def _linear(func: Any, operands: list[Any], is_linear: bool, *args: Any, **kwargs: Any) -> Rule:
     answer = pointwise(func, *args, **kwargs)
-    answer.linear = [operands] if is_linear and all(isinstance(x, Operand) for x in operands) else []
+    answer.linear = [operands] if is_linear and all(map(_adds_up, operands)) else []
     return answer
+
+
+def _adds_up(x: Any) -> bool:
+    """The parts of a narrow integer add up only by wrapping around, which they stop doing in a wider dtype."""
+    return isinstance(x, Operand) and (x.dtype.is_floating_point or x.dtype.is_complex or x.dtype is torch.int64)
 
 
 def _is_scale(value: Any) -> bool:

@@ -18,7 +18,8 @@ _DRAWS = """
     alpha_dropout feature_dropout feature_alpha_dropout svd_lowrank pca_lowrank lobpcg lstm gru rnn_tanh rnn_relu
     F.rrelu F.alpha_dropout F.feature_alpha_dropout F.gumbel_softmax F.multi_head_attention_forward
     F.fractional_max_pool2d F.fractional_max_pool2d_with_indices F.fractional_max_pool3d
-    F.fractional_max_pool3d_with_indices
+    F.fractional_max_pool3d_with_indices alpha_dropout_ feature_dropout_ feature_alpha_dropout_ rand randn randint
+    randperm
 """
 
 

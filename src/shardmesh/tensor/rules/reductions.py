@@ -12,10 +12,10 @@ from shardmesh.layout import Layout
 from shardmesh.tensor.partials import substitute
 from shardmesh.tensor.plans import padded
 from shardmesh.tensor.registry import rule
-from shardmesh.tensor.routes import Route, share, stacked
+from shardmesh.tensor.routes import Route, combined, share, stacked
 from shardmesh.tensor.rules.across import Kernel, owned, when_cut, widened
 from shardmesh.tensor.rules.pointwise import pointwise
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
 
 
 def _dims(x: Operand, dim: Any) -> list[int]:
@@ -106,7 +106,8 @@ def _extreme(local: Tensor, layout: Layout, dims: list[int], largest: bool) -> T
         return best
     tied = (local == best) | local.isnan()
     count = _parts(tied.sum(dims, True), layout, dims, label).sum(0)
-    return substitute(local.where(tied, 0).sum(dims, True) / count, best)
+    whole = substitute(local.where(tied, 0).sum(dims, True) / count, best)
+    return Route([combined(layout.mesh.group(*layout.axes(dims)))])(whole, label)
 
 
 @rule("amax amin")
@@ -163,10 +164,20 @@ def vector_norm(
     def merge(local: Tensor, layout: Layout) -> Tensor:
         if abs(ord) == inf:
             return _extreme(local.to(kind).abs(), layout, dims, ord > 0)
+        if ord >= 2 and local.requires_grad and torch.is_grad_enabled():
+            return _smooth_norm(widened(local.to(kind)), layout, dims, ord).to(kind.to_real())
         part = torch.linalg.vector_norm(widened(local.to(kind)), ord, dims, True)
         return torch.linalg.vector_norm(_parts(part, layout, dims, "norm"), ord, 0).to(kind.to_real())
 
     return _merged(x, dims, keepdim, merge)
+
+
+def _smooth_norm(local: Tensor, layout: Layout, dims: list[int], ord: float) -> Tensor:
+    """One root of all ranks' powers. The norm of a shard of zeros would have no second derivative."""
+    powers = (local * local.conj()).real if ord == 2 else local.abs() ** ord
+    total = _parts(powers.sum(dims, True), layout, dims, "norm").sum(0)
+    nothing = total == 0
+    return (total.masked_fill(nothing, 1) ** (1 / ord)).masked_fill(nothing, 0)
 
 
 @rule("norm")
@@ -270,4 +281,5 @@ def topk(func: Any, x: Operand, k: int, dim: int = -1, *args: Any, **kwargs: Any
 
 @rule("F.normalize")
 def normalize(func: Any, x: Operand, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Composite:
+    require_numbers(p, dim, eps)
     return Composite(lambda x, *_, **__: x / x.norm(p, dim, keepdim=True).clamp_min(eps))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from shardmesh._torch.autograd import edge_to
 from shardmesh.fsdp.gathered import Gathered, written_in_forward
@@ -65,7 +66,8 @@ class Guard:
 
     def _differentiate(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """`grad`, or `backward(inputs=...)`: the engine must also run what leads to the parameters' gathers."""
-        inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs") or ()
+        inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+        inputs = (inputs,) if isinstance(inputs, Tensor | GradientEdge) else inputs or ()  # torch 2.11 leaves one bare
         weights = {at: self.weight_of[id(tensor)] for at, tensor in enumerate(inputs) if id(tensor) in self.weight_of}
         if not weights:
             return NotImplemented

@@ -66,7 +66,7 @@ class Guard:
 
     def _differentiate(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """`grad`, or `backward(inputs=...)`: the engine must also run what leads to the parameters' gathers."""
-        inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+        inputs: Any = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
         inputs = (inputs,) if isinstance(inputs, Tensor | GradientEdge) else inputs or ()  # torch 2.11 leaves one bare
         weights = {at: self.weight_of[id(tensor)] for at, tensor in enumerate(inputs) if id(tensor) in self.weight_of}
         if not weights:

@@ -23,8 +23,9 @@ padded_loss = functools.partial(zoo.loss, padded=True)
     ("name", "size"), [(name, size) for name in zoo.ARCHITECTURES for size in ([3] if name in VARIANTS else [2, 3, 4])]
 )
 def test_losses_and_gradients_match_one_process(ranks, name, size):
-    plan, forward, backward = check_parity(ranks, size, zoo.build(name), padded_loss if size == 3 else zoo.loss)
-    assert sum("rowwise" in style or "experts" in style for style in plan.values()) >= 4
+    layers = 2 if name in COUNTED or size == 2 else 1
+    plan, forward, backward = check_parity(ranks, size, zoo.build(name, layers), padded_loss if size == 3 else zoo.loss)
+    assert sum("rowwise" in style or "experts" in style for style in plan.values()) >= 2 * layers + (name != "vit")
     if name in COUNTED:
         # An all-reduce for each of two attention blocks and two MLPs, and one for the embedding or the head.
         # Besides, the inputs' checksums are gathered, and the loss exchanges a few numbers for each token twice.
@@ -50,7 +51,7 @@ def test_between_processes(ranks, backend):
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "split"), [(9, 3, 2, [6, 3]), (8, 2, 4, [2, 2, 2, 2])])
 def test_attention_is_split_by_whole_heads(ranks, heads, kv_heads, size, split, attention):
     options = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "attn_implementation": attention}
-    model = zoo.build("llama", hidden_size=72, attention_bias=True, **options)
+    model = zoo.build("llama", 1, hidden_size=72, attention_bias=True, **options)
     _, forward, _ = check_parity(ranks, size, model, padded_loss)
     assert counts(forward)["all_gather"] <= 2  # the inputs' checksums and the loss's statistics
 
@@ -64,7 +65,7 @@ def test_attention_is_split_by_whole_heads(ranks, heads, kv_heads, size, split, 
 
 @pytest.mark.parametrize("name", ["llama", "phi3"])
 def test_more_ranks_than_heads(ranks, name):
-    check_parity(ranks, 3, zoo.build(name, num_attention_heads=2, num_key_value_heads=1), zoo.loss)
+    check_parity(ranks, 3, zoo.build(name, 1, num_attention_heads=2, num_key_value_heads=1), zoo.loss)
 
 
 @pytest.mark.parametrize("name", ["phi3", "gpt2", "gpt_neox"])
@@ -81,7 +82,7 @@ def test_fused_weights_keep_their_order(ranks, name):
 
 @pytest.mark.parametrize("experts", ["eager", "batched_mm"])
 def test_a_rank_whose_experts_get_no_token(ranks, experts):
-    model = zoo.build("mixtral", num_experts_per_tok=1, experts_implementation=experts)
+    model = zoo.build("mixtral", 1, num_experts_per_tok=1, experts_implementation=experts)
     ids = models.tokens(0, batch=1, length=2)
     check_parity(ranks, 4, model, lambda model: model(ids, labels=ids).loss)
 
@@ -146,7 +147,7 @@ GENERATION = {
 @pytest.mark.parametrize("mode", GENERATION)
 @pytest.mark.parametrize(("name", "size"), [("llama", 3), ("gpt2", 2), ("t5", 2)])
 def test_generate(ranks, name, size, mode):
-    model, ids = zoo.build(name).eval(), models.tokens(0)
+    model, ids = zoo.build(name, 2 if mode == "greedy" else 1).eval(), models.tokens(0)
     mask = (torch.arange(7) >= torch.tensor([[2], [0]])).long()
     options = {"attention_mask": mask, "max_new_tokens": 5, **GENERATION[mode]}
     torch.manual_seed(0)

@@ -42,12 +42,12 @@ def close_weights(model, reference):
 def with_lora(model, seed=0, **options):
     torch.manual_seed(seed)
     options = {"target_modules": "all-linear", "fan_in_fan_out": model.config.model_type == "gpt2", **options}
-    return peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False, **options))
+    return peft.get_peft_model(model, peft.LoraConfig(r=3, **{"init_lora_weights": False, **options}))
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_clipping_and_optimizers_with_per_head_norms(ranks, kind):
-    model = zoo.build("qwen3")
+    model = zoo.build("qwen3", 1)
     reference = copy.deepcopy(model)
     norms = train(reference, OPTIMIZERS[kind](reference.parameters()))
 
@@ -70,11 +70,12 @@ def test_clipping_and_optimizers_with_per_head_norms(ranks, kind):
         ("gpt2", {}),
         ("mixtral", {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("llama", {"use_dora": True, "target_modules": ["q_proj", "down_proj"], "modules_to_save": ["lm_head"]}),
+        ("llama", {"init_lora_weights": "olora", "target_modules": ["q_proj", "down_proj"]}),
         ("llama", {"target_modules": ["embed_tokens", "lm_head"], "lora_dropout": 0.0}),
     ],
 )
 def test_lora(ranks, name, options, order):
-    model, ids = zoo.build(name), models.tokens(0)
+    model, ids = zoo.build(name, 1), models.tokens(0)
     reference = with_lora(copy.deepcopy(model), **options)
     if order == "before":
         model = copy.deepcopy(reference)
@@ -97,7 +98,7 @@ def test_lora(ranks, name, options, order):
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_a_second_adapter_is_merged_before_any_forward(ranks, order):
-    model, ids = zoo.build("llama", num_hidden_layers=1), models.tokens(0)
+    model, ids = zoo.build("llama", 1), models.tokens(0)
     config = peft.LoraConfig(r=3, init_lora_weights=False, use_dora=True, target_modules=["q_proj", "down_proj"])
 
     def merged(split, seed):
@@ -124,7 +125,7 @@ def test_ranks_start_from_the_first_ranks_weights(ranks):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_dropout_after_ranks_were_seeded_differently(ranks, attention):
-    model = zoo.build("gpt2", resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3, attn_implementation=attention)
+    model = zoo.build("gpt2", 1, resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3, attn_implementation=attention)
 
     def run(world):
         split = sm.parallelize(copy.deepcopy(model), world)

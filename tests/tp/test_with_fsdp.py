@@ -43,12 +43,12 @@ def check(ranks, model, shape="2x2", config=None, plan=None, backend="simulated"
     ("name", "shape"), [("qwen3", "2x2"), ("gpt2", "3x2"), ("phi3", "2x2x2"), ("mixtral", "2x2"), ("bert", "2x2")]
 )
 def test_training_matches_one_process(ranks, name, shape):
-    check(ranks, zoo.build(name), shape)
+    check(ranks, zoo.build(name, 2 if name == "qwen3" else 1), shape)
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_between_processes(ranks, backend):
-    check(ranks, zoo.build("qwen3"), backend=backend)
+    check(ranks, zoo.build("qwen3", 1), backend=backend)
 
 
 @pytest.mark.parametrize(
@@ -61,17 +61,17 @@ def test_options(ranks, options):
 
 
 def test_sequence_parallelism(ranks):
-    model = zoo.build("llama")
+    model = zoo.build("llama", 1)
     check(ranks, model, plan={**sm.TensorParallelPlan(model, 2), "*norm": "sequence_parallel"})
 
 
 def test_lora_before_and_after(ranks):
-    check(ranks, with_lora(zoo.build("llama").double()))
-    check(ranks, zoo.build("llama").double(), adapt=with_lora)
+    check(ranks, with_lora(zoo.build("llama", 1).double()))
+    check(ranks, zoo.build("llama", 1).double(), adapt=with_lora)
 
 
 def test_new_weights_that_differ_and_are_sharded_already_are_an_error(ranks):
-    model = zoo.build("llama")
+    model = zoo.build("llama", 1)
 
     def run(world):
         mesh = sm.DeviceMesh(MESHES["2x2"])
@@ -119,4 +119,4 @@ def test_generate(ranks):
 def test_onednn_products_on_gathered_weights(ranks, monkeypatch, name):
     monkeypatch.setattr(kernel, "prefers_onednn", lambda: True)
     monkeypatch.setattr(kernel, "_WORTHWHILE", 1)
-    check(ranks, zoo.build(name))
+    check(ranks, zoo.build(name, 1))

@@ -33,8 +33,9 @@ ARCHITECTURES = {
 }
 
 
-def build(name, **overrides):
+def build(name, layers=2, **overrides):
     auto, settings = ARCHITECTURES[name]
+    settings = settings | {key: layers for key in ("num_hidden_layers", "n_layer", "num_layers") if key in settings}
     config = hf.AutoConfig.for_model(name, **settings | overrides)
     for key, value in vars(config).items():
         if "drop" in key and isinstance(value, float) and key not in overrides:

@@ -136,3 +136,13 @@ def allow_foreach(cls: type[Tensor]) -> None:
     """Lets optimizers and gradient clipping choose their foreach path for this subclass."""
     _optimizer_foreach_types.append(cls)
     _clipping_foreach_types.append(cls)
+
+
+def intercept_data_assignment(cls: type[Any]) -> None:
+    """Makes `parameter.data = x` take the values of this subclass. PyTorch would adopt its null storage, and crash."""
+    data: Any = Tensor.data
+
+    def assign(parameter: Tensor, value: Any) -> None:
+        data.__set__(parameter, value.detach().full_tensor() if type(value) is cls else value)
+
+    torch.nn.Parameter.data = property(data.__get__, assign)  # type: ignore[assignment]

@@ -261,6 +261,7 @@ for _name in ("is_cpu", "is_cuda", "is_meta", "is_quantized"):
     setattr(DTensor, _name, property(attrgetter(f"_local.{_name}")))
 private.allow_foreach(DTensor)
 private.intercept_orthogonalisation(DTensor)
+private.intercept_data_assignment(DTensor)
 
 
 wrap: Callable[[Tensor, Layout], DTensor] = private.wrapping(DTensor)

@@ -24,7 +24,7 @@ def execute(world, code):
     exec(compile(code, "<manual>", "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("code", blocks())
+@pytest.mark.parametrize("code", list(blocks()))
 def test_code_in_the_manual(ranks, code, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = code.replace(HUB_MODEL, str(model_folder))

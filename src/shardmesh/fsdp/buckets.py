@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.memory import carve, in_huge_pages
 from shardmesh.fsdp.weights import Weight
 
 
@@ -47,7 +46,6 @@ class Bucket:
         if remote:
             parts = [weight.for_compute(weight.local.detach()) for weight in remote]
             sizes = [weight.plan.rows for weight in remote]
-            out = out or _outputs(parts, [weight.shape for weight in remote])
             fetched.update(zip(remote, self._groups.shards.all_gather(parts, out=out, sizes=sizes, label=self.label)))
         return [fetched[weight] if weight.whole is None else weight.read() for weight in self.weights]
 
@@ -67,15 +65,9 @@ class Bucket:
         if split:
             sizes = [weight.plan.rows for weight in split]
             wholes = list(map(mine, split))
-            out = _outputs(wholes, [weight.layout.local_shape for weight in split])
-            means = groups.shards.reduce_scatter(wholes, "avg", out=out, sizes=sizes, label=label)
+            means = groups.shards.reduce_scatter(wholes, "avg", sizes=sizes, label=label)
             if groups.replicas is not None:
                 groups.replicas.all_reduce_(means, "avg", label=label)
         if copied:
             means = [*means, *groups.everyone.all_reduce(list(map(mine, copied)), "avg", label=label)]
         return list(zip(split + copied, means))
-
-
-def _outputs(inputs: list[Tensor], shapes: list[torch.Size]) -> list[Tensor] | None:
-    specs = [(shape, x.dtype) for shape, x in zip(shapes, inputs)]
-    return carve(specs, in_huge_pages) if inputs[0].is_cpu else None

@@ -3,14 +3,12 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 Spec = tuple[torch.Size, torch.dtype]
 
 _ALIGNMENT = 64
-_HUGE = 32 << 20  # glibc reuses smaller blocks, and maps each larger one afresh
 
 
 def carve(specs: Sequence[Spec], allocate: Callable[[int], Tensor | None]) -> list[Tensor] | None:
@@ -25,11 +23,3 @@ def carve(specs: Sequence[Spec], allocate: Callable[[int], Tensor | None]) -> li
         torch.empty(0, dtype=dtype, device="cpu").set_(storage[start : start + size], 0, shape)  # type: ignore[call-overload]
         for (shape, dtype), start, size in zip(specs, starts, sizes)
     ]
-
-
-def in_huge_pages(nbytes: int) -> Tensor | None:
-    """NumPy asks Linux for huge pages, and PyTorch does not. Faulting small ones in costs more than filling them."""
-    if nbytes < _HUGE:
-        return None
-    block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :])

@@ -84,7 +84,7 @@ def _compare(actual, expected):
         assert actual.shape == expected.shape, f"the shape is {actual.shape}, not {expected.shape}"
         actual, expected = actual.to_local(), shard_as(expected, actual.sharding, "expected")
     dense = all(type(x) is torch.Tensor and x.layout == torch.strided for x in (actual, expected))
-    if not (dense and actual.dtype == expected.dtype and torch.equal(actual, expected)):
+    if not (dense and actual.dtype == expected.dtype == torch.float64 and torch.equal(actual, expected)):
         assert_close(actual, expected, equal_nan=True)
 
 

@@ -133,3 +133,13 @@ def test_backward_of_a_plain_loss_into_chosen_inputs(ranks):
         assert y.grad is None
 
     ranks(run, 2)
+
+
+def test_a_dtensor_as_the_data_of_a_plain_tensor_is_refused(ranks):
+    def run(world):
+        plain, x = torch.ones(4), sm.distribute(torch.arange(4.0), sm.DeviceMesh(), [sm.Shard(0)])
+        with pytest.raises(TypeError, match="full_tensor"):
+            plain.data = x
+        assert plain.tolist() == [1, 1, 1, 1]
+
+    ranks(run, 2)

@@ -105,10 +105,6 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def alias_as(cls: type[T], tensor: Tensor) -> T:
     """A detached alias of class `cls` that shares `tensor`'s version counter."""
     return Tensor._make_subclass(cls, tensor)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardmesh._torch.autograd import in_transform
 from shardmesh._torch.tensor import apply_directly
 
 # Multiplications below which oneDNN's fixed cost outweighs its speed. Reading the weight counts as a few more rows.
@@ -40,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and not x.is_nested
         and x.shape[-1:] == weight.shape[1:]
         and (bias is None or bias.shape == weight.shape[:1])
-        and not torch._C._are_functorch_transforms_active()
+        and not in_transform()
         and torch.autograd.forward_ad._current_level < 0
     ):
         return F.linear(x, weight, bias)

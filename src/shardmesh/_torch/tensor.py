@@ -13,12 +13,12 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_for
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
 
+_ATEN = torch.library.Library("aten", "IMPL")
 _APPLY = vars(torch._C._FunctionBase)["apply"]
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Some derivatives are zeros with no memory, which cannot be sent.
 is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
-in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 without_interception = torch._C.DisableTorchFunctionSubclass
 
 # What reaches `__torch_dispatch__` when C++ copies a wrapper's handle, or asks for its value as a number.
@@ -139,10 +139,21 @@ def allow_foreach(cls: type[Tensor]) -> None:
 
 
 def intercept_data_assignment(cls: type[Any]) -> None:
-    """Makes `parameter.data = x` take the values of this subclass. PyTorch would adopt its null storage, and crash."""
+    """Guards `plain.data = x` for this subclass, whose null storage PyTorch would adopt, and then crash on.
+
+    A parameter takes the values. Any other tensor raises, from the one operator that the assignment calls.
+    """
     data: Any = Tensor.data
 
     def assign(parameter: Tensor, value: Any) -> None:
         data.__set__(parameter, value.detach().full_tensor() if type(value) is cls else value)
 
+    def is_compatible(target: Tensor, source: Tensor) -> bool:
+        if type(source) is cls and type(target) is not cls:
+            raise TypeError("A plain tensor's .data cannot be a DTensor. Assign x.full_tensor() or x.to_local().")
+        with torch._C.DisableTorchFunction():
+            return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+    # Only tensor subclasses and dispatch modes have this key, so calls on plain tensors never come here.
+    _ATEN.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
     torch.nn.Parameter.data = property(data.__get__, assign)  # type: ignore[assignment]

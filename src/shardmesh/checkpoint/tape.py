@@ -232,7 +232,7 @@ def _called_by_shardmesh() -> bool:
     frame: Any = sys._getframe(2)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module != __name__ and module.partition(".")[0] != "torch":
+        if module not in (__name__, "shardmesh._torch.tensor") and module.partition(".")[0] != "torch":
             return module.startswith("shardmesh.") and not module.startswith(_OWN_CONSTRUCTORS)
         frame = frame.f_back
     return False

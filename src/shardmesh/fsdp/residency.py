@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh._torch.autograd import version
+from shardmesh._torch.tensor import version
 from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.gathered import Gathered, GatheredMatrix, gathered, written_in_forward

@@ -17,7 +17,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from shardmesh._torch.autograd import version
+from shardmesh._torch.tensor import version
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.memory import carve

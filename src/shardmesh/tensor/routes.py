@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh._torch.tensor import apply_directly, hide_from_compiler, in_transform, is_symbolic_zero
+from shardmesh._torch.autograd import in_transform
+from shardmesh._torch.tensor import apply_directly, hide_from_compiler, is_symbolic_zero
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Partial, Placement, Replicate, Shard
 from shardmesh.layout.placements import Cut

@@ -138,7 +138,9 @@ def measure(world: sm.Group, families: list[str], rounds: int) -> list[tuple[str
     for family in families:
         for name, ours, theirs in FAMILIES[family](world):
             calls = 10 if family == "collectives" and "MB" not in name else 1
-            seconds = interleave({"ours": ours, "theirs": theirs}, rounds=rounds, calls=calls, sync=world.barrier)
+            warmup = 10 if family == "collectives" else 1  # glibc gives the first few large results fresh pages
+            pair = {"ours": ours, "theirs": theirs}
+            seconds = interleave(pair, rounds=rounds, calls=calls, warmup=warmup, sync=world.barrier)
             slowest = world.all_reduce(torch.tensor(list(seconds.values())), "max").tolist()
             rows.append((name + f", {world.size} ranks" * (world.size != 2), *slowest))
     dist.destroy_process_group()

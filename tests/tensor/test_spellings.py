@@ -143,3 +143,14 @@ def test_a_dtensor_as_the_data_of_a_plain_tensor_is_refused(ranks):
         assert plain.tolist() == [1, 1, 1, 1]
 
     ranks(run, 2)
+
+
+def test_a_gathered_view_of_a_gradient_sees_it_accumulate(ranks):
+    def run(world):
+        x = sm.distribute(torch.ones(2, 4, requires_grad=True), sm.DeviceMesh(), [sm.Shard(0)])
+        x.sum().backward()
+        row = x.grad[0]
+        (2 * x).sum().backward()
+        assert row.tolist() == [3, 3, 3, 3]
+
+    ranks(run, 3)

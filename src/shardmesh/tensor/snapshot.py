@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh._torch.tensor import storage_id
+from shardmesh._torch.tensor import storage_id, version
 from shardmesh.layout import Layout
 from shardmesh.tensor.dtensor import DTensor, shard_as, wrap
 
@@ -48,26 +48,30 @@ class Snapshot:
     def __init__(self, base: DTensor, copy: Tensor, layout: Layout) -> None:
         self.base, self._copy, self._layout = base, copy, layout
         self._writes = _watched.setdefault(_key(base), _Writes())
-        self._seen = self._writes.count
+        self._seen = self._state()
         self._tracked = torch.is_grad_enabled()
+
+    def _state(self) -> tuple[int, int]:
+        """The version shows the writes that DTensor does not make, such as autograd's adding to a gradient."""
+        return self._writes.count, version(self.base._local)
 
     def intercept(self, *call: Any) -> Any:
         if isinstance(self.base._keeper, Snapshot):
             self.base._keeper.intercept()
-        if self._seen != self._writes.count:
+        if self._seen != self._state():
             with torch.inference_mode(self._copy.is_inference()), torch.set_grad_enabled(self._tracked):
                 self._copy.copy_(shard_as(self.base.clone(), self._layout, "view"))
-            self._seen = self._writes.count
+            self._seen = self._state()
             note_writes([wrap(self._copy, self._layout)])
         return NotImplemented
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        history, self._seen = self._copy.grad_fn, -1
+        history, self._seen = self._copy.grad_fn, (-1, -1)
         yield
         with torch.set_grad_enabled(self._copy.grad_fn is not history):
             self.base.copy_(wrap(self._copy, self._layout))
-        self._seen = self._writes.count
+        self._seen = self._state()
 
     def settle(self) -> None:
         pass

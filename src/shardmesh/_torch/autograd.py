@@ -1,9 +1,8 @@
 """What FSDP needs to know of the autograd engine and of modules."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
 
 _RAW_GRAD: Any = torch._C.TensorBase.grad
@@ -125,13 +123,3 @@ def share_contents(wrapper: nn.Module, module: nn.Module) -> None:
         vars(wrapper)[table] = vars(module)[table]
     for method in ("_apply", "_load_from_state_dict"):
         vars(wrapper)[method] = getattr(module, method)
-
-
-def uncompiled(fn: F) -> F:
-    """Keeps torch.compile out of `fn`, without importing the compiler for programs that never use it."""
-    disabled = torch._disable_dynamo(fn)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else fn)(*args, **kwargs)
-
-    return cast(F, call)

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardmesh._torch.autograd import CALL, in_transform, own_parameters, uncompiled
+from shardmesh._torch.autograd import CALL, in_transform, own_parameters
+from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.gathered import written_in_forward
 from shardmesh.fsdp.passes import Passes
 from shardmesh.fsdp.recompute import recomputed
@@ -99,7 +100,7 @@ class UnitForward(StandIn):
         with self._lend():
             return self._method(*args, **kwargs)
 
-    @uncompiled
+    @hide_from_compiler
     def _lend(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(self._lent())

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number, uncompiled
+from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number
+from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.guard import Guard
 from shardmesh.fsdp.nested import map_tensors
 from shardmesh.fsdp.rounds import Phase
@@ -24,7 +25,7 @@ class Passes:
         self._depth = 0
         self._first_node = 0
 
-    @uncompiled
+    @hide_from_compiler
     def enter(self, module: nn.Module, whole_model: bool, training: bool) -> contextlib.ExitStack:
         with contextlib.ExitStack() as stack:
             self.schedule.notice_failure()
@@ -44,7 +45,7 @@ class Passes:
             return arguments
         return map_tensors(lambda x: x.to(self._dtype) if x.is_floating_point() else x, arguments)
 
-    @uncompiled
+    @hide_from_compiler
     def tied(self, output: Any, module: nn.Module) -> Any:
         """The outermost call's output, whose backward joins the other ranks' even if it reaches no parameter.
 

@@ -93,9 +93,10 @@ def equalise(model: nn.Module, mesh: DeviceMesh) -> None:
     require_same(group, type(model).__name__, {name: f"shape {list(x.shape)}" for name, (x, _) in tensors.items()})
     sums = {name: int(checksum(local)) for name, (_, local) in tensors.items()}
     seen = group.all_gather_object(sums, label="replicated weights")
+    parameters = dict(model.named_parameters())
     for name in [name for name in seen[0] if any(theirs[name] != seen[0][name] for theirs in seen)]:
         tensor = tensors[name][0]
-        if name in dict(model.named_parameters()) and type(tensor) is not nn.Parameter:
+        if name in parameters and type(tensor) is not nn.Parameter:
             raise RankMismatchError(
                 f"{name} differs between tensor-parallel ranks, and FSDP has sharded it already. Add adapters and "
                 "other new weights before parallelize, or give these ranks the same seed when you add them.",

@@ -257,7 +257,9 @@ def test_init_joins_torch_distributed(ranks, backend):
         os.environ["MASTER_PORT"] = port
         return int(total)
 
-    assert ranks(functools.partial(in_torch_job, backend=backend), 3, join, backend="shm") == [18] * 3
+    # Any other plugin leaves "cpu:gloo" without a name, and PyTorch registers one in pooled ranks that import enough.
+    start = sm.spawn if backend == "cpu:gloo" else ranks
+    assert start(functools.partial(in_torch_job, backend=backend), 3, join, backend="shm") == [18] * 3
 
 
 def test_the_entry_point_registers_the_backend_and_loads_nothing_else(tmp_path):

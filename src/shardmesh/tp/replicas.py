@@ -1,7 +1,7 @@
 """Keeps what is not split equal on the ranks of a group: inputs, random state, and replicated weights."""
 
 import dataclasses
-import random
+import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from shardmesh._random import random_state, set_random_state
 from shardmesh.comm import Group, RankLocal
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh
@@ -44,13 +45,14 @@ def check_call(
             remote[name] = value
         elif _is_readable(value):
             texts[name] += f" with checksum {int(checksum(value)):016x}"
-    state = _random_state(device, python)
+    gpus = [device] if device.type == "cuda" else []
+    state = random_state(gpus, python)
     mine = [_hash(repr(sorted(texts.items())).encode()), _hash_state(state), flag + 2 * hidden]
     hashes, states, flags = zip(*group.all_gather(torch.tensor([mine], device="cpu"), label=label).tolist())
     if len(set(hashes)) > 1:
         raise _different(group, label, group.all_gather_object(texts, label=label))
     if len(set(states)) > 1:
-        _set_random_state(device, group.broadcast_object(state, label="random state"))
+        set_random_state(group.broadcast_object(state, label="random state"), gpus)
     if remote:
         names = sorted(remote)
         sums = group.all_gather(torch.stack([checksum(remote[name]) for name in names])[None], label=label)
@@ -154,28 +156,10 @@ def _dense_parts(tensor: Tensor) -> Any:
     return {"shape": entries.shape, "indices": entries.indices(), "values": entries.values()}
 
 
-def _random_state(device: torch.device, python: bool) -> dict[str, Any]:
-    state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy()}
-    if device.type == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state(device).numpy()
-    if python:
-        state.update(random=random.getstate(), numpy=np.random.get_state())
-    return state
-
-
-def _set_random_state(device: torch.device, state: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.from_numpy(state["cpu"]))
-    if "cuda" in state:
-        torch.cuda.set_rng_state(torch.from_numpy(state["cuda"]), device)
-    if "random" in state:
-        random.setstate(state["random"])
-        np.random.set_state(state["numpy"])
-
-
 def _hash_state(state: dict[str, Any]) -> int:
-    parts = [_hash(state[name]) for name in ("cpu", "cuda") if name in state]
-    if "random" in state:
-        parts += [*state["random"][1], _hash(state["numpy"][1]), state["numpy"][2]]
+    parts = [_hash(state[name].numpy()) for name in ("torch", "cuda") if state[name] is not None]
+    if "python" in state:
+        parts.append(_hash(pickle.dumps((state["python"], state["numpy"]))))
     return hash(tuple(parts))  # that of integers is the same in every process
 
 

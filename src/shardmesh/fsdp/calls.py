@@ -1,13 +1,13 @@
 """What stands in for modules' methods while they are sharded. A unit's `forward` is lent whole weights for the call."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from shardmesh._forward import StandIn
 from shardmesh._torch.autograd import CALL, in_transform, own_parameters
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.gathered import written_in_forward
@@ -16,44 +16,32 @@ from shardmesh.fsdp.recompute import recomputed
 from shardmesh.fsdp.units import Unit
 
 
-class StandIn:
-    """Replaces a method of one module. Someone may wrap it in turn, and still call it after `remove`."""
+class Sharded(StandIn):
+    """After `remove`, it only passes calls on."""
 
-    def __init__(self, module: nn.Module, name: str, passes: Passes) -> None:
-        self._module = module
-        self._name = name
+    def __init__(self, module: nn.Module, method: str, passes: Passes) -> None:
+        super().__init__(module, method)
         self._passes: Passes | None = passes
-        self._previous = vars(module).get(name)
-        self._method: Callable[..., Any] = getattr(module, name)
-        functools.update_wrapper(self, self._method, updated=())  # type: ignore[arg-type]  # for its signature
-        self.__code__ = type(self).__call__.__code__  # torch.compile takes nothing without one
-        vars(module)[name] = self
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
 
     def remove(self) -> None:
-        if vars(self._module).get(self._name) is self:
-            del vars(self._module)[self._name]
-            if self._previous is not None:
-                vars(self._module)[self._name] = self._previous
+        super().remove()
         self._passes = None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A model that FSDP has sharded cannot be copied or pickled. Copy it first, or use sm.save.")
 
 
-class Unflattened(StandIn):
+class Unflattened(Sharded):
     """On a GPU, a recurrent layer's `flatten_parameters` would move its weights into one buffer of cuDNN's."""
 
     def __init__(self, module: nn.RNNBase, passes: Passes) -> None:
         super().__init__(module, "flatten_parameters", passes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._method(*args, **kwargs) if self._passes is None else None
+        return self.own(*args, **kwargs) if self._passes is None else None
 
 
-class Entry(StandIn):
+class Entry(Sharded):
     """Makes one pass of a call from outside to any part of the model, together with that part's hooks."""
 
     def __init__(self, module: nn.Module, passes: Passes, whole_model: bool) -> None:
@@ -63,14 +51,14 @@ class Entry(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         passes = self._passes
         if passes is None or (not self._whole_model and passes.schedule.is_computing):
-            return self._method(*args, **kwargs)
-        with passes.enter(self._module, self._whole_model, self._module.training):
+            return self.own(*args, **kwargs)
+        with passes.enter(self.module, self._whole_model, self.module.training):
             args, kwargs = passes.cast((args, kwargs))
-            return passes.tied(self._method(*args, **kwargs), self._module)
+            return passes.tied(self.own(*args, **kwargs), self.module)
 
 
-class UnitForward(StandIn):
-    """Replaces `module.forward`. Unlike a hook, it sees direct calls of `forward`, and cleans up after Ctrl-C."""
+class UnitForward(Sharded):
+    """Lends a unit its whole weights for the length of its `forward`."""
 
     def __init__(self, unit: Unit, passes: Passes, whole_model: bool, recompute: bool) -> None:
         super().__init__(unit.module, "forward", passes)
@@ -89,16 +77,16 @@ class UnitForward(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         passes = self._passes
         if passes is None:
-            return self._method(*args, **kwargs)
-        with passes.enter(self._module, self._whole_model, self._module.training):
+            return self.own(*args, **kwargs)
+        with passes.enter(self.module, self._whole_model, self.module.training):
             args, kwargs = passes.cast((args, kwargs))
             if self._recompute and torch.is_grad_enabled() and not in_transform():  # vmap cannot recompute
-                return passes.tied(recomputed(self._module, self._run, args, kwargs), self._module)
-            return passes.tied(self._run(*args, **kwargs), self._module)
+                return passes.tied(recomputed(self.module, self._run, args, kwargs), self.module)
+            return passes.tied(self._run(*args, **kwargs), self.module)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lend():
-            return self._method(*args, **kwargs)
+            return self.own(*args, **kwargs)
 
     @hide_from_compiler
     def _lend(self) -> contextlib.ExitStack:

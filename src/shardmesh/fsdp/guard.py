@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import edge_to
 from shardmesh.fsdp.gathered import Gathered, written_in_forward
-from shardmesh.fsdp.nested import map_tensors
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.schedule import Schedule
 from shardmesh.fsdp.weights import Weight

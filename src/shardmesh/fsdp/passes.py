@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.guard import Guard
-from shardmesh.fsdp.nested import map_tensors
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.schedule import Schedule
 from shardmesh.tensor.generators import forked

@@ -12,7 +12,7 @@ from shardmesh._torch.autograd import BatchNorm, divert_gradients, own_buffers, 
 from shardmesh.comm import Group
 from shardmesh.errors import CommunicationError
 from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.calls import Entry, StandIn, Unflattened, UnitForward
+from shardmesh.fsdp.calls import Entry, Sharded, Unflattened, UnitForward
 from shardmesh.fsdp.checks import check_model, check_ranks_agree, compute_device
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.groups import Groups
@@ -160,7 +160,7 @@ class _Sharding:
             units.append(Unit("", model, False))
         blocks = [unit for unit in units if unit.is_block] or [unit for unit in units if unit.module is model]
         recompute = set(blocks if config.activation_checkpointing else ())
-        self._stand_ins: list[StandIn] = [
+        self._stand_ins: list[Sharded] = [
             UnitForward(unit, self.passes, unit.module is model, unit in recompute) for unit in units
         ]
         for module in model.modules():

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -291,3 +292,22 @@ def test_a_tiny_dev_shm_and_nowhere_to_cache(tmp_path):
     if subprocess.run([*command[:2], "true"], capture_output=True).returncode:
         pytest.skip("needs the privilege to make a mount namespace")
     assert subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": ""}).returncode == 0
+
+
+def _mapped_bytes():
+    lines = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if "shardmesh-" in line]
+    return sum(int(end, 16) - int(start, 16) for start, end in (line.split("-") for line in lines))
+
+
+def test_a_buffer_of_several_huge_pages_is_zeroed_shared_and_unmapped(ranks):
+    def run(world):
+        before, buffer = _mapped_bytes(), world.shared_buffer(nbytes := 9 * 2**20 + 17)
+        assert len(buffer) == nbytes and not buffer.any() and _mapped_bytes() >= before + nbytes
+        world.barrier()
+        buffer[world.rank :: world.size] = world.rank + 1
+        world.barrier()
+        assert torch.equal(buffer, (torch.arange(nbytes) % world.size + 1).byte())
+        del buffer
+        assert _mapped_bytes() <= before
+
+    ranks(run, 3, backend="shm")

@@ -262,8 +262,11 @@ class ShmTransport(Transport):
         def exchange(value: Any) -> list[Any]:
             return [json.loads(item) for item in self._gather(Call(call.text), json.dumps(value).encode())]
 
-        segment = share(self.rank, nbytes, exchange)
-        return None if segment is None else segment.tensor
+        if (segment := share(self.rank, nbytes, exchange)) is None:
+            return None
+        buffer = segment.in_huge_pages(self.rank, self.size)
+        self.barrier(Call(call.text))
+        return buffer
 
     def close(self, error: CommunicationError | None) -> None:
         segment, self._error = self._open(), error or self._error

@@ -19,8 +19,8 @@ from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
 
 import shardmesh as sm
+from shardmesh._nested import map_tensors, tensors_in
 from shardmesh.tensor import shard_as, wrap
-from shardmesh.tensor.keeper import map_tensors, tensors_in
 from tests.tensor.parity import P, R, S, values
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}

@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import shardmesh as sm
-from shardmesh.tensor.keeper import tensors_in
+from shardmesh._nested import tensors_in
 
 R, P, S = sm.Replicate(), sm.Partial(), sm.Shard
 

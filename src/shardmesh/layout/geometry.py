@@ -28,6 +28,8 @@ class Layout:
     shape: torch.Size
     # For each dimension that is cut, the mesh axes that cut it, outermost first.
     cutters: dict[int, tuple[int, ...]]
+    # Whether a reduction is pending on any axis.
+    is_partial: bool
 
     def __new__(cls, mesh: DeviceMesh, placements: Sequence[Placement] | Placement, shape: Sequence[int]) -> Layout:
         if not isinstance(mesh, DeviceMesh):
@@ -40,6 +42,7 @@ class Layout:
             if self is None:
                 self = mesh.layouts[normal, given[1]] = super().__new__(cls)
                 self.mesh, self.placements, self.shape, self.cutters = mesh, normal, given[1], cutters
+                self.is_partial = any(p.is_partial() for p in normal)
             mesh.layouts[given] = self
         return self
 

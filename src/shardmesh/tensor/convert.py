@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardmesh._nested import tensors_in
 from shardmesh._torch import tensor as private
 from shardmesh.layout import DeviceMesh, Layout, Placement
 from shardmesh.tensor.dtensor import STATE, DTensor, rebind, shard_as, wrap
-from shardmesh.tensor.keeper import tensors_in
 from shardmesh.tensor.partials import leave_partial
 from shardmesh.tensor.routes import Split, route
 

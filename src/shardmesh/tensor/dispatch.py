@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from math import inf
 from types import FunctionType
@@ -13,26 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.tensor import hide_from_compiler, is_alias
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.dtensor import DTensor, rebind, wrap
-from shardmesh.tensor.keeper import map_tensors, tensors_in
-from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put
+from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put, updated
 from shardmesh.tensor.registry import OPS, Op, new_op
 from shardmesh.tensor.routes import remember
 from shardmesh.tensor.snapshot import Snapshot
 from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, solve
 
 _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
+_FLAT = {Tensor, int, float}
 _BOUNDS = {int, type(None)}
 # In a key, stands for an argument that cannot be compared, and which no rule may therefore look at.
 _OPAQUE = object()
+# In a key, marks a kept tensor in a list or keyword. No plan is stored under such a key.
+_KEPT = object()
 # PyTorch's own functions take these keywords too. Rules know only the names on the right.
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-
-
-class _Kept(Exception):
-    pass
 
 
 @hide_from_compiler
@@ -42,51 +41,47 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kw
 
 
 def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if not op.is_fact:
-        for x in tensors_in(args, kwargs):
-            if type(x) is DTensor and x._keeper is not None:
-                return guarded(op, args, kwargs)
+    if not op.is_fact and (keepers := _keepers(args, kwargs)):
+        return _guarded(op, args, kwargs, keepers)
     return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
 
 
 @hide_from_compiler
-def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
-    """Runs a call by its cached plan. This is the hot path, so the commonest cases are written out."""
+def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) -> Any:
+    """Runs a call by its cached plan. This is the hot path, so the commonest cases are written out.
+
+    `consented` says that the keepers of its operands have heard of it.
+    """
     key: list[Any] = [op]
     shards = []
     named = {}
     layout = None
     exact = op.exact
-    try:
-        for value in args:
-            kind = type(value)
-            if kind is DTensor:
-                if value._keeper is not None:
-                    raise _Kept
-                layout = value.sharding
-                key.append(layout)
-                if exact:
-                    key.append(value._local.dtype)
-                elif value._strides or layout.gradient is not layout:
-                    key += (value._strides, value._local.dtype)
-                value = value._local
-            elif kind is int or kind is float:
-                # Multiplying by infinity or dividing by zero is not linear, which is all that most rules ask.
-                key.append(value if exact else 0 < abs(value) < inf)
-            elif kind in _LITERALS:
-                key.append(value)
-            else:
-                value = _describe(value, key, exact)
-            shards.append(value)
-        if kwargs:
-            for name, value in kwargs.items():
-                key.append(name)
-                named[name] = _describe(value, key, exact)
-    except _Kept:
-        key = []
-    if layout is None or not key:
-        if not key:
-            return guarded(op, args, kwargs or {})
+    for value in args:
+        kind = type(value)
+        if kind is DTensor:
+            if value._keeper is not None and not consented:
+                return _guarded(op, args, kwargs or {}, _keepers(args, kwargs))
+            layout = value.sharding
+            key.append(layout)
+            if exact:
+                key.append(value._local.dtype)
+            elif value._strides or layout.is_partial:
+                key += (value._strides, value._local.dtype)
+            value = value._local
+        elif kind is float or kind is int:
+            # Multiplying by infinity or dividing by zero is not linear, which is all that most rules ask.
+            key.append(value if exact else 0 < abs(value) < inf)
+        elif kind in _LITERALS:
+            key.append(value)
+        else:
+            value = _describe(value, key, exact)
+        shards.append(value)
+    if kwargs:
+        for name, value in kwargs.items():
+            key.append(name)
+            named[name] = _describe(value, key, exact)
+    if layout is None:
         for layout in key:
             if type(layout) is Layout:
                 break
@@ -94,13 +89,21 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None) -> Any:
             raise TypeError(f"{op.name} got a DTensor deep inside an argument. Pass x.full_tensor() there.")
     plan = layout.mesh.plans.get(tuple(key))
     if plan is None:
-        plan = remember(layout.mesh, tuple(key), _plan(op, args, kwargs or {}, exact and _OPAQUE in key))
+        kwargs = kwargs or {}
+        if _KEPT in key:
+            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _keepers(args, kwargs))
+        plan = remember(layout.mesh, tuple(key), _plan(op, args, kwargs, exact and _OPAQUE in key))
+    if consented and not plan.updates:
+        if plan.needs_twins:
+            return on_twins(op, args, kwargs or {})
+        return _with_keepers(plan.run(args, kwargs, shards, named), args)
     if (layout := plan.direct) is not None:
         for place in plan.shared:
             if (shards[place] if type(place) is int else named[place]).requires_grad and is_grad_enabled():
                 break
         else:
-            return wrap(plan.kernel(*shards, **named) if named else plan.kernel(*shards), layout)
+            result = plan.kernel(*shards, **named) if named else plan.kernel(*shards)
+            return updated(args[0]) if plan.updates else wrap(result, layout)
     if type(plan) is Composite:
         return plan.run(*args, **kwargs) if kwargs else plan.run(*args)
     return plan.run(args, kwargs, shards, named)
@@ -110,11 +113,10 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
     """Adds to `key` what a plan may depend on, and returns `value` with shards in place of DTensors."""
     kind = type(value)
     if kind is DTensor:
-        if value._keeper is not None:
-            raise _Kept
-        key += (value.sharding, value._local.dtype)
-        return value._local
-    if kind is int or kind is float:
+        local = value._local
+        key += (value.sharding, local.dtype if value._keeper is None else _KEPT)
+        return local
+    if kind is float or kind is int:
         key.append(value if exact else 0 < abs(value) < inf)
     elif kind is slice:
         start, stop, step = value.start, value.stop, value.step
@@ -122,12 +124,12 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
         key += (slice, start, stop, step) if known else (_OPAQUE,)
     elif kind in _LITERALS:
         key.append(value)
-    elif isinstance(value, (list, tuple)) and not nested:
+    elif (kind is tuple or isinstance(value, (list, tuple))) and not nested:
         key += (kind, len(value))
         items = []
         for item in value:
             items.append(_describe(item, key, exact, True))
-        return items if isinstance(value, list) else tuple(items)
+        return tuple(items) if isinstance(value, tuple) else items
     elif kind is bool:
         key += (bool, value)
     elif isinstance(value, Tensor):
@@ -212,20 +214,18 @@ def _fill(out: Any, result: Any) -> Any:
     return out if isinstance(out, Tensor) else type(result)(out)
 
 
-def guarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
+def _guarded(op: Op, args: Args, kwargs: Kwargs, keepers: list[Any]) -> Any:
     """Runs a call that has kept operands, with the consent of their keepers."""
-    for keeper in _keepers(args, kwargs):
+    for keeper in keepers:
         if (result := keeper.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
             return result
-    written = op.written(args, kwargs)
-    keepers = _keepers(written, {}) if written else []
+    keepers = _keepers(op.written(args, kwargs))
     if not keepers:
         return _consented(op, args, kwargs)
-    if op.in_place and isinstance(args[0] if args else None, list | tuple) and len(args[0]) > 1:
-        # A snapshot writes all of its copy back, which would undo what another entry did to the same base.
-        sole = all(getattr(x, "_keeper", None) is keepers[0] for x in args[0])
-        if not sole and any(type(keeper) is Snapshot for keeper in keepers):
-            return _entry_by_entry(op, args, kwargs)
+    entries = args[0] if args and type(args[0]) in (list, tuple) and op.in_place else ()
+    # A snapshot writes all of its copy back, which would undo what another entry did to the same base.
+    if entries and Snapshot in map(type, keepers) and any(_keepers([x]) != keepers for x in entries):
+        return _entry_by_entry(op, args, kwargs)
     if len(keepers) == 1:
         with keepers[0].writing():
             return _consented(op, args, kwargs)
@@ -235,17 +235,21 @@ def guarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return _consented(op, args, kwargs)
 
 
-def _keepers(args: Args, kwargs: Kwargs) -> list[Any]:
-    found = []
-    for x in tensors_in(args, kwargs):
-        if type(x) is DTensor and x._keeper is not None and x._keeper not in found:
-            found.append(x._keeper)
+def _keepers(args: Args, kwargs: Kwargs | None = None) -> list[Any]:
+    """In the order of their first operands, which is the same on every rank."""
+    found: list[Any] = []
+    for x in (*args, *kwargs.values()) if kwargs else args:
+        if type(x) is DTensor:
+            if (keeper := x._keeper) is not None and keeper not in found:
+                found.append(keeper)
+        elif type(x) not in _FLAT and isinstance(x, (list, tuple)):
+            found += [keeper for keeper in _keepers(x) if keeper not in found]
     return found
 
 
 def _consented(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.handler is None:
-        return on_twins(op, args, kwargs, planned)
+        return planned(op, args, kwargs, True)
     if getattr(op.handler, "takes_kept", False):
         return op.handler(op.func, *args, **kwargs)
     return on_twins(op, args, kwargs, handled)
@@ -259,7 +263,7 @@ def _entry_by_entry(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return None if result is None else args[0]
 
 
-def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs], Any]) -> Any:
+def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs], Any] = planned) -> Any:
     """Runs a call on twins of its kept operands, which have no keeper. Results that alias one inherit its keeper."""
     pairs: dict[int, tuple[DTensor, DTensor]] = {}
 
@@ -268,27 +272,21 @@ def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs
             return x
         return (pairs.get(id(x)) or pairs.setdefault(id(x), (x, twin(x))))[1]
 
-    args = [unkept(x) if type(x) is DTensor else map_tensors(unkept, x) for x in args]
-    result = run(op, args, {name: map_tensors(unkept, x) for name, x in kwargs.items()} if kwargs else kwargs)
+    result = run(op, map_tensors(unkept, args), map_tensors(unkept, kwargs))
     for x, other in pairs.values():
         if other.sharding is not x.sharding:
             raise RuntimeError(f"{op.name} would change the shape of {x!r}, which shares its memory. Clone it first.")
-    if type(result) is DTensor:
-        return _restored(result, pairs.values())
-    return map_tensors(lambda y: _restored(y, pairs.values()), result)
+    originals = {id(other): x for x, other in pairs.values()}
+    return _with_keepers(map_tensors(lambda y: originals.get(id(y), y), result), list(originals.values()))
 
 
-def _restored(result: Any, pairs: Collection[tuple[DTensor, DTensor]]) -> Any:
-    """The kept operand if `result` is its twin. Otherwise `result`, with the keeper of any operand that it aliases."""
-    for x, other in pairs:
-        if result is other:
-            return x
-    y = result
-    while type(y) is DTensor and type(y._keeper) is Snapshot:
-        y = y._keeper.base
-    if type(y) is DTensor and y._keeper is None:
-        for x, _ in pairs:
-            if is_alias(y._local, x._local):
+def _with_keepers(result: Any, operands: Args) -> Any:
+    """Gives each DTensor in `result` the keeper of any operand that it aliases."""
+    for y in (result,) if type(result) is DTensor else tensors_in([result], {}):
+        while type(y) is DTensor and type(y._keeper) is Snapshot:
+            y = y._keeper.base
+        for x in operands if type(y) is DTensor and y._keeper is None else ():
+            if type(x) is DTensor and x._keeper is not None and is_alias(y._local, x._local):
                 x._aliases = weakref.WeakValueDictionary() if x._aliases is None else x._aliases
                 y._keeper, y._aliases, x._aliases[id(y)] = x._keeper, x._aliases, y
     return result

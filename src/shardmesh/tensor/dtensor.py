@@ -306,6 +306,6 @@ def seed_for(gradient: Tensor, layout: Layout) -> Tensor:
 
 def as_gradient(local: Tensor, layout: Layout) -> DTensor:
     """The inverse of `seed_for`."""
-    if layout.gradient is not layout:
+    if layout.is_partial:
         local = route(layout.gradient, layout).reverse(local, "gradient")
     return wrap(local, layout.gradient)

@@ -29,7 +29,7 @@ def substitute(source: Tensor, values: Tensor) -> Tensor:
 
 
 def _is_special(local: Tensor, layout: Layout) -> bool:
-    if layout.gradient is layout or not (local.requires_grad and torch.is_grad_enabled()):
+    if not (layout.is_partial and local.requires_grad and torch.is_grad_enabled()):
         return False
     return any(isinstance(p, Partial) and p.op != "sum" for p in layout.placements)
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.tensor import is_alias, version
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.checksum import require_same_operand
 from shardmesh.tensor.dtensor import DTensor, average_gradient, mirror, rebind, wrap
-from shardmesh.tensor.keeper import map_tensors, tensors_in
 from shardmesh.tensor.routes import route
 from shardmesh.tensor.snapshot import Snapshot, note_writes
 from shardmesh.tensor.solver import Operand, Slot, Solution
@@ -46,11 +46,19 @@ def padded(local: Tensor, dims: Sequence[int], value: Any = 0) -> Tensor:
     return local
 
 
+def updated(x: DTensor) -> DTensor:
+    """`x`, after a write to its shard."""
+    note_writes((x,))
+    return mirror(x) if x._local.requires_grad and torch.is_grad_enabled() else x
+
+
 class Plan:
     """Moves the operands, runs the function on shards, and wraps its results."""
 
     # Set once the plan is known to be just that: `wrap(kernel(*shards), direct)`, unless one of `shared` is tracked.
     direct: Layout | None = None
+    # Whether the result of a direct plan is its first operand, which the kernel has written.
+    updates = False
 
     def __init__(
         self,
@@ -79,10 +87,13 @@ class Plan:
         self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
         self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
         self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
+        # Whether it may hold on to an operand or rebind one, and so must not be given kept tensors themselves.
+        self.needs_twins = bool(self.copied) or solution.compacts or type(self) is Fallback
         # A tensor that the rule says nothing of may stand for a number, as in `topk(k)`, and so decide a length.
         self.fixed = bool(self.results) or all(x in solution.targets or x.shape.numel() != 1 for x in operands)
         # The arguments that move only in backward.
         self.shared = [x.slot[0] for x, way in self.moves if not way.kernels and x.slot[1] is None]
+        self.bare = len(self.shared) == len(self.moves) and not (self.pads or self.checked)
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
         """`args` and `kwargs` are the caller's; `shards` and `named` are the same with shards for DTensors."""
@@ -92,7 +103,10 @@ class Plan:
         if result is NotImplemented:
             return result
         if self.written:
-            return self.write_back(self.written[0], args, kwargs, get(shards, named, self.written[0].slot))
+            x = self.written[0]
+            if self.bare and x.slot == (0, None) and not x.plain and 0 not in self.shared:
+                self.direct, self.updates = x.layout, True
+            return self.write_back(x, args, kwargs, get(shards, named, x.slot))
         if self.per_rank:
             return result
         if not self.fixed:
@@ -101,11 +115,7 @@ class Plan:
             self.results = self.results or [self.layout_of(y) for y in result]
             return type(result)([wrap(self.trim(y, layout), layout) for y, layout in zip(result, self.results)])
         self.results = self.results or [self.layout_of(result)]
-        if (
-            self.fixed
-            and len(self.shared) == len(self.moves)
-            and not (self.pads or self.checked or self.solution.strides)
-        ):
+        if self.fixed and self.bare and not self.solution.strides:
             self.direct = self.results[0]
         result = wrap(self.trim(result, self.results[0]) if self.pads else result, self.results[0])
         result._strides = self.solution.strides
@@ -140,11 +150,7 @@ class Plan:
                 local.resize_(changed.shape).copy_(changed)
         elif changed is not local:
             local.copy_(route(self.targets[x], x.layout)(changed, self.name))
-        if not x.plain:
-            note_writes((tensor,))
-            if local.requires_grad and torch.is_grad_enabled():
-                mirror(tensor)
-        return tensor
+        return tensor if x.plain else updated(tensor)
 
     def layout_of(self, local: Tensor) -> Layout:
         lengths = self.solution.lengths

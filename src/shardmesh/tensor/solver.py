@@ -110,7 +110,7 @@ class Composite:
     """A rule's answer that the call is best made of other DTensor calls. `run` takes the original arguments."""
 
     run: Callable[..., Any]
-    direct = None
+    direct, updates, needs_twins = None, False, True
 
 
 def require_numbers(*values: Any) -> None:

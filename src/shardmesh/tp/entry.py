@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardmesh._nested import map_tensors
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.layout import DeviceMesh
-from shardmesh.tensor.keeper import map_tensors
 from shardmesh.tp import adapters, replicas
 from shardmesh.tp.forwards import Forward, thread
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from shardmesh._nested import map_tensors
 from shardmesh.layout import Layout
 from shardmesh.tensor.dtensor import DTensor, wrap
-from shardmesh.tensor.keeper import map_tensors
 from shardmesh.tensor.registry import handler, rule
 from shardmesh.tensor.rules.pointwise import inherited_strides
 from shardmesh.tensor.solver import Operand, Solution, Unsupported

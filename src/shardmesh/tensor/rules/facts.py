@@ -3,21 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+from shardmesh._nested import map_tensors
 from shardmesh._torch import tensor as private
 from shardmesh.tensor.dtensor import DTensor
-from shardmesh.tensor.keeper import map_tensors
 from shardmesh.tensor.registry import fact, handler
 
-fact("torch.numel nelement ndimension element_size is_complex is_floating_point is_signed is_same_size result_type")(
-    private.on_wrapper
-)
+fact("torch.numel nelement is_same_size result_type")(private.on_wrapper)
 fact([private.HAS_COMPATIBLE_TYPE])(private.on_wrapper)
 
 
-@fact("is_conj is_neg is_inference is_pinned is_shared get_device untyped_storage storage storage_offset is_set_to")
+@fact("ndimension element_size is_complex is_floating_point is_signed is_conj is_neg is_inference")
+@fact("is_pinned is_shared get_device untyped_storage storage storage_offset is_set_to")
 @fact([private.VERSION])
 def on_shard(func: Any, *args: Any, **kwargs: Any) -> Any:
-    return func(*map_tensors(lambda x: x._local if type(x) is DTensor else x, args), **kwargs)
+    if len(args) == 1 and not kwargs:  # Optimizers ask this of every parameter in every step.
+        return func(args[0]._local)
+    args, kwargs = map_tensors(lambda x: x._local if type(x) is DTensor else x, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 @dataclass(frozen=True)

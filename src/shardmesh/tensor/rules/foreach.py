@@ -1,6 +1,7 @@
 """Foreach functions and fused optimizer kernels: one local call, and at most one collective, for a whole list."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from shardmesh._torch.tensor import FOREACH, FUSED_OPTIMIZERS, UNSCALE_GRADIENTS
 from shardmesh.layout import DeviceMesh, Layout
-from shardmesh.tensor.dispatch import on_twins, planned, takes_kept
+from shardmesh.tensor.dispatch import on_twins, takes_kept
 from shardmesh.tensor.dtensor import DTensor, wrap
 from shardmesh.tensor.registry import OPS, handler, rule
 from shardmesh.tensor.rules.across import widened
@@ -27,7 +28,7 @@ rule(_ELEMENTWISE, exact=False)(pointwise)
 
 
 def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0
+    return isinstance(value, (list, tuple)) and len(value) > 0
 
 
 def _layouts(tensors: Sequence[Any]) -> list[Layout | None]:
@@ -47,17 +48,17 @@ def _shared(value: Any) -> Any:
 
 def _misfits(lists: list[Sequence[Any]], layouts: list[Layout | None]) -> set[int]:
     """The entries for which the function of the shards is not the shard of the function."""
-    odd = {i for i, layout in enumerate(layouts) if layout is not None and layout.gradient is not layout}
+    odd = {i for i, layout in enumerate(layouts) if layout is not None and layout.is_partial}
     for others in lists[1:]:
         if len(others) != len(layouts):
             raise RuntimeError(f"The lists must have the same length, but have {len(layouts)} and {len(others)}.")
         if (theirs := _layouts(others)) != layouts:
-            odd.update(i for i, x in enumerate(others) if theirs[i] is not layouts[i] and not _is_constant(x))
+            odd.update([i for i, x in enumerate(others) if theirs[i] is not layouts[i] and not _is_constant(x)])
     return odd
 
 
 def _is_constant(x: Any) -> bool:
-    return not isinstance(x, Tensor) or (type(x) is not DTensor and x.ndim == 0 and not x.requires_grad)
+    return type(x) is float or not isinstance(x, Tensor) or (type(x) is not DTensor and not (x.ndim or x.requires_grad))
 
 
 @handler(_ELEMENTWISE)
@@ -76,11 +77,8 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         taken = [of_list(value) if _is_list(value) else of_other(value) for value in values]
         return run(taken[: len(args)], dict(zip(kwargs, taken[len(args) :])))
 
-    def alone(args: Any, kwargs: Any) -> Any:
-        return on_twins(op, args, kwargs, planned)
-
-    results: dict[int, Any] = {i: call(alone, lambda xs, i=i: [xs[i]], lambda x: x) for i in sorted(odd)}
-    fitting = [i for i in range(len(layouts)) if i not in odd]
+    results = {i: call(partial(on_twins, op), lambda xs, i=i: [xs[i]], lambda x: x) for i in sorted(odd)}
+    fitting = [i for i in range(len(layouts)) if i not in odd] if odd else range(len(layouts))
     shards = (lambda xs: _shards([xs[i] for i in fitting])) if odd else _shards
     found = call(lambda args, kwargs: func(*args, **kwargs), shards, _shared) if fitting else ()
     if op.in_place:
@@ -89,7 +87,7 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         return None if func in FUSED_OPTIMIZERS else lists[0]
     for i, y in zip(fitting, found):
         results[i] = [y if (layout := layouts[i]) is None else wrap(y, layout)]
-    return tuple(results[i][0] for i in range(len(layouts)))
+    return tuple([results[i][0] for i in range(len(layouts))])
 
 
 def _joint(layouts: Sequence[Layout | None]) -> DeviceMesh:
@@ -102,7 +100,7 @@ def norms(func: Any, tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dty
     """Every rank gathers the norms of all shards, and takes the norm of those that make up each tensor."""
     layouts = _layouts(tensors)
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if tracked or ord <= 0 or any(layout is not None and layout.gradient is not layout for layout in layouts):
+    if tracked or ord <= 0 or any(layout is not None and layout.is_partial for layout in layouts):
         return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors)
     shards, mesh = _shards(tensors), _joint(layouts)
     if ord == inf:  # It has no value for an empty shard.
@@ -116,7 +114,7 @@ def norms(func: Any, tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dty
         counts = {layout: layout.on(mesh).is_first_replica() for layout in set(layouts) if layout is not None}
         device = found[cut[0]].device
         parts = [exact.get(i, found[i]) if counts[layouts[i]] else torch.zeros_like(found[i]) for i in cut]  # type: ignore[index]
-        mine = widened(torch.stack([part.to(device) for part in parts]))
+        mine = widened(torch.stack([part if part.device == device else part.to(device) for part in parts]))
         totals = torch.linalg.vector_norm(mesh.group().all_gather(mine[None], label="foreach_norm"), ord, 0)
         for i, total in zip(cut, totals.unbind()):
             found[i] = total.to(found[i])

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh._nested import tensors_in
 from shardmesh._torch.tensor import SAMPLERS
 from shardmesh.layout import DeviceMesh
 from shardmesh.tensor.dispatch import planned
 from shardmesh.tensor.dtensor import DTensor, shard_as, wrap
 from shardmesh.tensor.generators import in_step
-from shardmesh.tensor.keeper import tensors_in
 from shardmesh.tensor.registry import OPS, handler
 
 _DRAWS = """

@@ -19,7 +19,7 @@ def reshape(func: Any, x: Operand, *args: Any, **kwargs: Any) -> Solution:
     view = view_of(func, x, args, kwargs)
     whole, mesh = view(x.meta()), x.layout.mesh
     if whole.dtype != x.dtype:
-        if whole.shape != x.shape or x.layout.gradient is not x.layout:
+        if whole.shape != x.shape or x.layout.is_partial:
             raise Unsupported
         return Solution({x: x.layout}, results=[x.layout], view=view)
     if 0 in x.shape:

@@ -1,14 +1,19 @@
-"""Saving and loading a model with AdamW state, beside torch.distributed.checkpoint and a plain write.
+"""Checkpoints, pretrained models and the tools, beside what PyTorch and transformers offer for the same job.
 
-python -m benchmarks.checkpoints [--ranks 2] [--folder DIR]   times
-python -m benchmarks.checkpoints --memory --ranks 4           the memory that from_pretrained needs on each rank
+python -m benchmarks.checkpoints [--only TEXT] [--folder DIR]   calls, on three models
+python -m benchmarks.checkpoints --commands                     whole commands, from start to exit
+python -m benchmarks.checkpoints --memory --ranks 4             the memory that from_pretrained needs on each rank
 """
 
 import argparse
+import contextlib
+import functools
 import gc
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -19,16 +24,29 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM, logging
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, logging
 
 import shardmesh as sm
 from benchmarks import harness
+from shardmesh.checkpoint.folder import finish_freeing, sync
 from shardmesh.checkpoint.tensorfile import memory
 
 MIB = 2**20
+LAYERS = {"tiny": 2, "many": 128}  # of 16 small parameters each
+
+
+def small_llama(layers):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
+    config = LlamaConfig(num_hidden_layers=layers, attention_bias=True, mlp_bias=True, **sizes)
+    return AutoModelForCausalLM.from_config(config)
 
 
 def adamw(model):
@@ -44,108 +62,208 @@ def stepped(model):
     return optimizer
 
 
-def evict(folder):
-    for file in folder.iterdir():
-        with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+class Bench:
+    """One model, sharded both ways. A row maps each contender to (untimed preparation, timed call)."""
 
+    def __init__(self, world, name, root):
+        self.world, self.name, self.root, self.pending = world, name, root, []
+        self.mesh = init_device_mesh("cpu", (world.size,))
+        self.models = {"ours": self.our_open(), "theirs": self.their_open()}
+        self.optimizers = {who: stepped(model) for who, model in self.models.items()}
+        moments = [x for state in self.optimizers["ours"].state.values() for x in state.values() if x.ndim]
+        self.shards = [x.detach().to_local() for x in (*self.models["ours"].parameters(), *moments)]
+        self.nbytes = sum(x.nbytes for x in self.shards)
 
-def measure(world, cases, rounds, nbytes):
-    """Median seconds of each case, which is (untimed preparation, timed call). Every round runs all of them."""
-    samples, names = {name: [] for name in cases}, list(cases)
-    for step in range(rounds + 1):
-        for name in names[step % len(names) :] + names[: step % len(names)]:
-            prepare, call = cases[name]
-            prepare()
-            gc.collect()
-            # A virtual machine may hand idle memory back to its host, and then whoever touches it first pays seconds.
-            np.ones(nbytes, np.uint8)
-            world.barrier()
-            start = time.perf_counter()
-            call()
-            world.barrier()
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    def rows(self):
+        def each(prepare, **calls):
+            return {who: (functools.partial(prepare, who), call) for who, call in calls.items()}
 
+        saves = {"ours": self.our_save, "theirs": self.their_save, "plain": self.plain_write}
+        loads = {"ours": self.our_load, "theirs": self.their_load}
+        before_load = lambda cold: lambda who: self.before_load(who, saves[who], cold)  # noqa: E731
+        return {
+            "save, to an empty folder": each(self.clear, **saves),
+            "save, over the last one": each(lambda who: self.saved(who, saves[who]), **saves),
+            "pause for an asynchronous save": each(
+                self.clear,
+                ours=lambda: self.pending.append(self.our_save(async_op=True).wait),
+                theirs=lambda: self.pending.append(self.their_save(dcp.async_save).result),
+            ),
+            "load, files in cache": each(before_load(False), **loads),
+            "load, files on disk": each(before_load(True), **loads),
+            "export": each(
+                self.clear, ours=lambda: sm.export(self.root / "ours", self.models["ours"]), theirs=self.their_export
+            ),
+            "from_pretrained": each(str, ours=self.our_open, theirs=self.their_open),
+            "build empty, shard, initialise": each(str, ours=self.our_build, theirs=self.their_build),
+        }
 
-def times(world, args, root):
-    logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
-    dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=world.rank, world_size=world.size)
-    ours = sm.from_pretrained(AutoModelForCausalLM, args.model, dtype=torch.float32)
-    theirs, mesh = (
-        AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
-        init_device_mesh("cpu", (world.size,)),
-    )
-    for module in (*theirs.model.layers, theirs):
-        fully_shard(module, mesh=mesh)
-    optimizers = {"ours": stepped(ours), "theirs": stepped(theirs)}
-    moments = [x for state in optimizers["ours"].state.values() for x in state.values() if x.ndim]
-    shards = [x.detach().to_local() for x in (*ours.parameters(), *moments)]
-    pending, nbytes = [], sum(x.nbytes for x in shards)
+    def measure(self, cases, rounds):
+        """Median seconds of each case. Every round runs all of them."""
+        samples, names = {who: [] for who in cases}, list(cases)
+        for step in range(rounds + 1):
+            for who in names[step % len(names) :] + names[: step % len(names)]:
+                prepare, call = cases[who]
+                prepare()
+                gc.collect()
+                # A virtual machine may hand idle memory back to its host, and whoever touches it first pays seconds.
+                np.ones(self.nbytes, np.uint8)
+                self.world.barrier()
+                start = time.perf_counter()
+                result = call()
+                self.world.barrier()
+                samples[who].append(time.perf_counter() - start)
+                del result
+                finish_freeing()  # Work in the background must not slow the next contender.
+                while self.pending:
+                    self.pending.pop()()
+        return {who: statistics.median(times[1:]) for who, times in samples.items()}
 
-    def their_state():
-        return dict(zip(("model", "optimizer"), get_state_dict(theirs, optimizers["theirs"])))
+    def clear(self, who):
+        self.world.barrier()
+        if self.world.rank == 0:
+            shutil.rmtree(self.root / who, ignore_errors=True)
+            (self.root / who).mkdir()
+            os.sync()
+        self.world.barrier()
 
-    def their_load():
-        state = their_state()
-        dcp.load(state, checkpoint_id=root / "theirs")
-        set_state_dict(
-            theirs, optimizers["theirs"], model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
+    def saved(self, who, save):
+        if self.world.broadcast_object(not any((self.root / who).glob("*"))):
+            self.clear(who)
+            save()
 
-    def plain_write():
-        with open(root / "plain" / str(world.rank), "wb", buffering=0) as file:
-            for x in shards:
+    def before_load(self, who, save, cold):
+        self.saved(who, save)
+        self.optimizers[who] = adamw(self.models[who])
+        for file in sorted((self.root / who).iterdir())[self.world.rank :: self.world.size]:
+            with file.open("rb") as opened:
+                if cold:
+                    os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                while not cold and opened.read(MIB):
+                    pass
+
+    def our_save(self, async_op=False):
+        return sm.save(self.root / "ours", self.models["ours"], self.optimizers["ours"], async_op=async_op)
+
+    def our_load(self):
+        sm.load(self.root / "ours", self.models["ours"], self.optimizers["ours"])
+
+    def our_open(self):
+        return sm.from_pretrained(AutoModelForCausalLM, self.name, dtype=torch.float32)
+
+    def our_build(self):
+        with sm.empty_init():
+            model = AutoModelForCausalLM.from_config(self.models["ours"].config)
+        return sm.materialize(sm.FSDP(model))
+
+    def their_state(self):
+        return dict(zip(("model", "optimizer"), get_state_dict(self.models["theirs"], self.optimizers["theirs"])))
+
+    def their_save(self, save=dcp.save):
+        return save(self.their_state(), checkpoint_id=self.root / "theirs")
+
+    def their_load(self):
+        model, optimizer, state = self.models["theirs"], self.optimizers["theirs"], self.their_state()
+        dcp.load(state, checkpoint_id=self.root / "theirs")
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+    def their_export(self):
+        model, folder = self.models["theirs"], self.root / "theirs"
+        state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        if self.world.rank == 0:
+            if model.config.tie_word_embeddings:
+                del state["lm_head.weight"]
+            model.save_pretrained(folder, state_dict=state)
+            for file in folder.iterdir():  # Ours are durable too.
+                sync(file)
+
+    def their_shard(self, model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=self.mesh)
+        return model
+
+    def their_open(self):
+        return self.their_shard(AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32))
+
+    def their_build(self):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.models["ours"].config)
+        self.their_shard(model).to_empty(device="cpu").init_weights()
+        return model
+
+    def plain_write(self):
+        with open(self.root / "plain" / str(self.world.rank), "wb", buffering=0) as file:
+            for x in self.shards:
                 file.write(memory(x))
             os.fsync(file.fileno())
 
-    def clear(name):
-        while pending:
-            pending.pop()()
-        world.barrier()
-        if world.rank == 0:
-            shutil.rmtree(root / name, ignore_errors=True)
-            (root / name).mkdir()
-            os.sync()
 
-    def before_load(name, model, cold):
-        optimizers[name] = adamw(model)
-        if cold:
-            evict(root / name)
-        else:
-            for file in sorted((root / name).iterdir())[world.rank :: world.size]:
-                with file.open("rb") as opened:
-                    while opened.read(MIB):
-                        pass
+def trace_cost(world):
+    model, tokens = sm.FSDP(small_llama(LAYERS["tiny"])), torch.randint(64, (2, 16))
 
-    saves = {
-        "ours": lambda: sm.save(root / "ours", ours, optimizers["ours"]),
-        "theirs": lambda: dcp.save(their_state(), checkpoint_id=root / "theirs"),
-        "plain": plain_write,
-    }
-    loads = {"ours": (ours, lambda: sm.load(root / "ours", ours, optimizers["ours"])), "theirs": (theirs, their_load)}
-    pauses = {
-        "ours": lambda: pending.append(sm.save(root / "ours", ours, optimizers["ours"], async_op=True).wait),
-        "theirs": lambda: pending.append(dcp.async_save(their_state(), checkpoint_id=root / "theirs").result),
-    }
-    rows = {
-        "save, to an empty folder": {n: (lambda n=n: clear(n), call) for n, call in saves.items()},
-        "save, over the last one": {n: (lambda: None, call) for n, call in saves.items()},
-        "load, files in cache": {
-            n: (lambda n=n, m=m: before_load(n, m, False), call) for n, (m, call) in loads.items()
-        },
-        "load, files on disk": {n: (lambda n=n, m=m: before_load(n, m, True), call) for n, (m, call) in loads.items()},
-        "pause for an asynchronous save": {n: (lambda n=n: clear(n), call) for n, call in pauses.items()},
-    }
-    for name, call in saves.items():
-        clear(name)
+    def steps(block):
+        with block():
+            for _ in range(10):
+                model(tokens, labels=tokens).loss.backward()
+
+    blocks = {"ours": sm.trace, "theirs": torch.profiler.profile, "plain": contextlib.nullcontext}
+    return harness.interleave({who: functools.partial(steps, b) for who, b in blocks.items()}, sync=world.barrier)
+
+
+def calls(world, args, root):
+    logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=world.rank, world_size=world.size)
+    results = {}
+    for size in args.sizes:
+        if size in LAYERS and world.rank == 0:
+            small_llama(LAYERS[size]).save_pretrained(root / size)
         world.barrier()
-        call()
-    results = {title: measure(world, cases, args.rounds, nbytes) for title, cases in rows.items() if args.only in title}
-    clear("plain")
+        bench = Bench(world, root / size if size in LAYERS else args.model, root)
+        for title, cases in bench.rows().items():
+            if any(text in title for text in args.only) and (size == "large" or "on disk" not in title):
+                for who in cases:
+                    bench.clear(who)
+                results[f"{size}: {title}"] = bench.measure(cases, args.rounds)
+    if "tiny" in args.sizes and any(text in "traced" for text in args.only):
+        results["tiny: ten steps, traced"] = trace_cost(world)
     dist.destroy_process_group()
-    return results, nbytes
+    return results
+
+
+def commands(args, root):
+    logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    optimizer = stepped(model)
+    sm.save(root / "ours", model, optimizer)
+    dcp.save({"model": model.state_dict()}, checkpoint_id=root / "theirs")
+    small_llama(LAYERS["tiny"]).save_pretrained(root / "tiny")
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(root / "70b")
+    build = "import torch, transformers as t\nwith torch.device('meta'): m = t.AutoModelForCausalLM.from_config("
+    export = (
+        f"{build}t.AutoConfig.from_pretrained({args.model!r}), dtype='float32')\n"
+        "import torch.distributed.checkpoint as dcp; m.to_empty(device='cpu').tie_weights()\n"
+        "dcp.load({'model': m.state_dict()}, checkpoint_id='theirs'); m.save_pretrained('their-export')"
+    )
+    rows = {
+        "--help": ("--help", ["-m", "torch.distributed.run", "--help"]),
+        "export": ("export ours our-export", ["-c", export]),
+        "plan, 70B on 1,024 ranks": (
+            "plan --model 70b --ranks 1024",
+            ["-c", f"{build}t.AutoConfig.from_pretrained('70b'))"],
+        ),
+        "check, the tiny model": ("check --model tiny", None),
+    }
+    results = {}
+    for title, (ours, theirs) in rows.items():
+        lines = {"ours": ["-m", "shardmesh", *ours.split()], "theirs": theirs}
+        run = functools.partial(subprocess.run, cwd=root, check=True, capture_output=True)
+        runs = {who: functools.partial(run, [sys.executable, *line]) for who, line in lines.items() if line}
+        if any(text in title for text in args.only):
+            results[f"shardmesh {title}"] = harness.interleave(runs, rounds=args.rounds, warmup=0)
+    return results
 
 
 def resident():
@@ -178,29 +296,31 @@ def loading_memory(world, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the large one")
+    parser.add_argument("--sizes", nargs="+", choices=["large", *LAYERS], default=["large", *LAYERS])
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
-    parser.add_argument("--only", default="", help="only the rows whose titles contain this")
+    parser.add_argument("--only", nargs="+", default=[""], help="only the rows whose titles contain one of these")
+    parser.add_argument("--commands", action="store_true")
     parser.add_argument("--memory", action="store_true")
     args = parser.parse_args()
     if args.memory:
         header = ["rank", "peak growth", "its shards", "shards + largest tensor"]
         rows = sm.spawn(loading_memory, args.ranks, args)
         return harness.print_table(f"from_pretrained of {args.model} in float32, MiB", header, rows, "transformers")
-    with tempfile.TemporaryDirectory(dir=args.folder) as root:
-        results = sm.spawn(times, args.ranks, args, Path(root).absolute())
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        root = Path(folder).absolute()
+        results = commands(args, root) if args.commands else sm.spawn(calls, args.ranks, args, root)[0]
     rows = []
-    for title, t in results[0][0].items():
-        plain = [t["plain"] * 1000, t["ours"] / t["plain"]] if "plain" in t else ["", ""]
-        rows.append([title, t["ours"] * 1000, t["theirs"] * 1000, t["theirs"] / t["ours"], *plain])
-    header = ["ms", "shardmesh", "torch.distributed.checkpoint", "speed-up", "write and fsync", "shardmesh / write"]
-    size = sum(nbytes for _, nbytes in results) / MIB
-    harness.print_table(f"{args.model} with AdamW state, {size:,.0f} MiB, on {args.ranks} ranks", header, rows)
-    for title, _, _, ratio, *_ in rows:
-        if title in ("save, over the last one", "load, files on disk"):
-            harness.headline(f"Checkpoint {title} / PyTorch's", ratio)
+    for title, t in results.items():
+        peer = [t["theirs"] * 1000, t["theirs"] / t["ours"]] if "theirs" in t else ["", ""]
+        rows.append([title, t["ours"] * 1000, *peer, t["plain"] * 1000 if "plain" in t else ""])
+    header = ["ms", "shardmesh", "peer", "speed-up", "plain"]
+    harness.print_table(f"Large is {args.model}; {args.ranks} ranks", header, rows, "transformers")
+    for title in ("save, over the last one", "load, files on disk"):
+        if t := results.get(f"large: {title}"):
+            harness.headline(f"Checkpoint {title} / PyTorch's", t["theirs"] / t["ours"])
 
 
 if __name__ == "__main__":

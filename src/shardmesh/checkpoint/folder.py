@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,9 @@ if sys.platform != "win32":
     import fcntl
 
 PathLike = str | os.PathLike[str]
+
+_FREEING = "shardmesh-free"
+_LARGE = 16 << 20
 
 
 def as_folder(path: PathLike) -> Path:
@@ -39,6 +43,33 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def delete(path: Path) -> None:
+    """Takes a file's name away now, and leaves it to a thread to free the space, which takes far longer.
+
+    The kernel frees a nameless file when it is closed, or after a crash when it mounts the disk, so nothing can leak.
+    """
+    try:
+        held = os.open(path, os.O_RDONLY) if sys.platform != "win32" and path.stat().st_size > _LARGE else None
+    except OSError:
+        held = None
+    if held is None:
+        return path.unlink(missing_ok=True)
+    try:
+        path.unlink(missing_ok=True)
+        if not os.fstat(held).st_nlink:  # NFS gives an open file a hidden name instead, which must not stay.
+            threading.Thread(target=os.close, args=(held,), name=_FREEING).start()
+            held = None
+    finally:
+        if held is not None:
+            os.close(held)
+
+
+def finish_freeing() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _FREEING and thread.is_alive():
+            thread.join()
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardmesh._random import set_random_state
 from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike, as_folder
 from shardmesh.checkpoint.manifest import NAME, Manifest, collector_paused
 from shardmesh.checkpoint.models import allocate, fill_all, listed, plain_name, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, restore_optimizer
-from shardmesh.checkpoint.randomness import set_random_state
 from shardmesh.checkpoint.ranks import alone, everyone, holders, together
 from shardmesh.checkpoint.reader import Reader
 from shardmesh.checkpoint.saving import finish_saving

@@ -1,7 +1,6 @@
 """Foreach functions and fused optimizer kernels: one local call, and at most one collective, for a whole list."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -73,21 +72,26 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if any(x.requires_grad or (type(x) is DTensor and x._keeper is not None) for x in shared):
         odd = set(range(len(layouts)))
 
-    def call(run: Any, of_list: Any, of_other: Any) -> Any:
+    def arguments(of_list: Any, of_other: Any) -> tuple[list[Any], dict[str, Any]]:
         taken = [of_list(value) if _is_list(value) else of_other(value) for value in values]
-        return run(taken[: len(args)], dict(zip(kwargs, taken[len(args) :])))
+        return taken[: len(args)], dict(zip(kwargs, taken[len(args) :]))
 
-    results = {i: call(partial(on_twins, op), lambda xs, i=i: [xs[i]], lambda x: x) for i in sorted(odd)}
-    fitting = [i for i in range(len(layouts)) if i not in odd] if odd else range(len(layouts))
-    shards = (lambda xs: _shards([xs[i] for i in fitting])) if odd else _shards
-    found = call(lambda args, kwargs: func(*args, **kwargs), shards, _shared) if fitting else ()
+    def fitting(entries: Sequence[Any]) -> Sequence[Any]:
+        return [x for i, x in enumerate(entries) if i not in odd] if odd else entries
+
+    alone = {i: on_twins(op, *arguments(lambda xs, i=i: [xs[i]], lambda x: x)) for i in sorted(odd)}
+    found = ()
+    if len(odd) < len(layouts):
+        shards, named = arguments(lambda xs: _shards(fitting(xs)), _shared)
+        found = func(*shards, **named)
     if op.in_place:
         for written in op.written(args, kwargs):
             note_writes(written)
         return None if func in FUSED_OPTIMIZERS else lists[0]
-    for i, y in zip(fitting, found):
-        results[i] = [y if (layout := layouts[i]) is None else wrap(y, layout)]
-    return tuple([results[i][0] for i in range(len(layouts))])
+    results = [y if layout is None else wrap(y, layout) for y, layout in zip(found, fitting(layouts))]
+    for i, (y,) in alone.items():
+        results.insert(i, y)
+    return tuple(results)
 
 
 def _joint(layouts: Sequence[Layout | None]) -> DeviceMesh:

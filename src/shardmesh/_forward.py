@@ -14,7 +14,7 @@ class StandIn:
 
     def __init__(self, module: nn.Module, method: str = "forward") -> None:
         self.module, self._method, self._hidden = module, method, vars(module).get(method)
-        self.own: Callable[..., Any] = getattr(module, method)
+        self.own: Callable[..., Any] = getattr(module, method, None)  # type: ignore[assignment]
         functools.update_wrapper(self, self.own, updated=())  # type: ignore[arg-type]  # generate reads the signature
         self.__code__ = type(self).__call__.__code__  # torch.compile takes nothing without one
         vars(module)[method] = self

@@ -1,12 +1,14 @@
 """Any nn.Module."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import shardmesh as sm
 from tests.fsdp.parity import (
@@ -276,6 +278,42 @@ def test_dropout_differs_between_ranks_and_leaves_their_generators_alike(ranks):
     assert torch.equal(first[2], second[2])
 
 
+class Noisy(nn.Module):
+    """Its parts are called from inside it and from outside."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrap = wrap
+        self.parts = nn.ModuleList(nn.Sequential(nn.Linear(5, 5), nn.Dropout(), nn.Linear(5, 5)) for _ in range(2))
+
+    def forward(self, x):
+        return self.parts[1](self.wrap(self.parts[0], x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_in_calls_of_a_part_differs_between_ranks_and_is_recomputed_alike(ranks, reentrant):
+    def run(world):
+        results = []
+        for wrap in (lambda module, x: module(x), functools.partial(checkpoint, use_reentrant=reentrant)):
+            model, _ = pair(functools.partial(Noisy, wrap))
+            x = data(0, 0, 9, 5).requires_grad_()
+            outputs = [wrap(model.parts[0], x), model(x), wrap(model.parts[1], x), wrap(model.parts[0], x)]
+            model.eval().parts[0].train()
+            outputs.append(model(x))
+            model.train()
+            sum(outputs).sin().sum().backward()
+            results.append([*outputs, x.grad, *[p.grad.full_tensor() for p in model.parameters()], torch.rand(3)])
+        torch.testing.assert_close(*results)
+        before = torch.get_rng_state()
+        model.parts[0][0](x)
+        assert torch.equal(torch.get_rng_state(), before)
+        return [output.detach() for output in outputs], results[0][-1]
+
+    (first, after), (second, other_after) = ranks(run, 2)
+    assert not any(map(torch.equal, first, second)) and not torch.equal(first[0], first[3])
+    assert torch.equal(after, other_after)
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -312,7 +350,7 @@ def test_models_that_cannot_be_sharded_are_refused_unchanged(ranks):
             with pytest.raises(ValueError, match=message):
                 sm.FSDP(model)
         with pytest.raises(TypeError, match="cannot be copied"):
-            copy.deepcopy(sharded.module)
+            copy.deepcopy(sharded.module[0])
         different = nn.Linear(3, 4 + world.rank)
         with pytest.raises(sm.RankMismatchError, match=r"\[4, 3\](.|\n)*\[5, 3\]"):
             sm.FSDP(different)

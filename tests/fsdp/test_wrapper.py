@@ -179,3 +179,31 @@ def test_close_gives_back_an_ordinary_model(ranks, backend):
         assert gone() is None and mapped() == before
 
     ranks(run, 2, backend=backend)
+
+
+def test_a_container_keeps_its_items(ranks):
+    def run(world):
+        model = sm.FSDP(stack())
+        assert len(model) == 3 and list(model) == list(model.module) and model[-1] is model.module[2]
+        assert sm.FSDP(nn.Linear(2, 2))
+
+    ranks(run, 2)
+
+
+@on_both
+def test_to_empty_gives_memory_to_a_model_from_the_meta_device(ranks, backend):
+    def build():
+        return nn.Sequential(block(), nn.LayerNorm(5), nn.BatchNorm1d(5).eval()).double()
+
+    def run(world):
+        with torch.device("meta"):
+            model = build()
+        model, reference = sm.FSDP(model), build()
+        assert model.to_empty(device="cpu") is model
+        for each in (model, reference):
+            torch.manual_seed(1)
+            for module in each.modules():
+                getattr(module, "reset_parameters", lambda: None)()
+        train(model, reference)
+
+    ranks(run, 3, backend=backend)

@@ -55,7 +55,7 @@ class Bucket:
         def mine(weight: Weight) -> Tensor:
             dtype = weight.plan.dtype if weight.plan.dtype.is_complex else self._reduce_dtype or weight.plan.dtype
             if weight in gradients:
-                return gradients[weight].to(dtype)
+                return gradients[weight] if gradients[weight].dtype is dtype else gradients[weight].to(dtype)
             return torch.zeros(weight.shape, dtype=dtype, device=weight.device)
 
         groups, label = self._groups, self.label

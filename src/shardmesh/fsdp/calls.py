@@ -1,7 +1,7 @@
 """What stands in for modules' methods while they are sharded. A unit's `forward` is lent whole weights for the call."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +10,12 @@ from torch import nn
 from shardmesh._forward import StandIn
 from shardmesh._torch.autograd import CALL, in_transform, own_parameters
 from shardmesh._torch.tensor import hide_from_compiler
+from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.gathered import written_in_forward
 from shardmesh.fsdp.passes import Passes
 from shardmesh.fsdp.recompute import recomputed
 from shardmesh.fsdp.units import Unit
+from shardmesh.fsdp.weights import Weight
 
 
 class Sharded(StandIn):
@@ -27,18 +29,31 @@ class Sharded(StandIn):
         super().remove()
         self._passes = None
 
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Gives the method back for a while."""
+        before = vars(self.module).get(self._method)
+        super().remove()
+        try:
+            yield
+        finally:
+            if before is self:
+                vars(self.module)[self._method] = self
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError("A model that FSDP has sharded cannot be copied or pickled. Copy it first, or use sm.save.")
+        raise TypeError(
+            "A model that FSDP has sharded cannot be pickled, and a part of it cannot be copied alone. "
+            "Use sm.save, or copy.deepcopy of the whole model, or copy the part before sharding."
+        )
 
 
-class Unflattened(Sharded):
-    """On a GPU, a recurrent layer's `flatten_parameters` would move its weights into one buffer of cuDNN's."""
-
-    def __init__(self, module: nn.RNNBase, passes: Passes) -> None:
-        super().__init__(module, "flatten_parameters", passes)
+class Replaced(Sharded):
+    def __init__(self, module: nn.Module, method: str, passes: Passes, replacement: Callable[..., Any]) -> None:
+        super().__init__(module, method, passes)
+        self._replacement = replacement
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.own(*args, **kwargs) if self._passes is None else None
+        return (self.own if self._passes is None else self._replacement)(*args, **kwargs)
 
 
 class Entry(Sharded):
@@ -47,12 +62,19 @@ class Entry(Sharded):
     def __init__(self, module: nn.Module, passes: Passes, whole_model: bool) -> None:
         super().__init__(module, CALL, passes)
         self._whole_model = whole_model
+        self._entered = False  # whether it was ever called from outside
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         passes = self._passes
-        if passes is None or (not self._whole_model and passes.schedule.is_computing):
+        if passes is None:
             return self.own(*args, **kwargs)
-        with passes.enter(self.module, self._whole_model, self.module.training):
+        if not self._whole_model and passes.schedule.is_computing:
+            if not self._entered:
+                return self.own(*args, **kwargs)
+            with passes.masks.own(self.module, False):
+                return self.own(*args, **kwargs)
+        self._entered = True
+        with passes.enter(self.module, self._whole_model):
             args, kwargs = passes.cast((args, kwargs))
             return passes.tied(self.own(*args, **kwargs), self.module)
 
@@ -65,20 +87,22 @@ class UnitForward(Sharded):
         self._whole_model = whole_model
         self._recompute = recompute
         # Recurrent layers keep, and on a GPU rewrite, the tensors that they are given. They go through the guard.
-        sites = [site for site in unit.sites if not isinstance(site.module, nn.RNNBase)]
-        weight_of = passes.guard.weight_of
-        self._sites = [(own_parameters(site.module), site.attribute, weight_of[id(site.parameter)]) for site in sites]
-        self._buckets = {passes.schedule.bucket_of[weight_of[id(site.parameter)]] for site in unit.sites}
+        self._sites: dict[Bucket, list[tuple[dict[str, Any], str, Weight]]] = {}
+        for site in unit.sites:
+            weight = passes.guard.weight_of[id(site.parameter)]
+            sites = self._sites.setdefault(passes.schedule.bucket_of[weight], [])
+            if not isinstance(site.module, nn.RNNBase):
+                sites.append((own_parameters(site.module), site.attribute, weight))
 
     def remove(self) -> None:
         super().remove()
-        self._sites, self._buckets = [], set()
+        self._sites = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         passes = self._passes
         if passes is None:
             return self.own(*args, **kwargs)
-        with passes.enter(self.module, self._whole_model, self.module.training):
+        with passes.enter(self.module, self._whole_model):
             args, kwargs = passes.cast((args, kwargs))
             if self._recompute and torch.is_grad_enabled() and not in_transform():  # vmap cannot recompute
                 return passes.tied(recomputed(self.module, self._run, args, kwargs), self.module)
@@ -99,17 +123,19 @@ class UnitForward(Sharded):
         assert self._passes is not None
         schedule = self._passes.schedule
         lent = []
-        schedule.residency.in_use.update(self._buckets)
+        schedule.residency.in_use.update(self._sites.keys())
         try:
-            for table, attribute, weight in self._sites:
-                if table.get(attribute) is weight.parameter:
-                    table[attribute] = stand_in = weight.for_module(schedule.whole(weight))
-                    lent.append((table, attribute, weight, stand_in))
+            for bucket, sites in self._sites.items():
+                sites = [site for site in sites if site[0].get(site[1]) is site[2].parameter]
+                wholes = schedule.wholes(bucket, [weight for _, _, weight in sites]) if sites else ()
+                for (table, attribute, weight), whole in zip(sites, wholes):
+                    table[attribute] = whole
+                    lent.append((table, attribute, weight, whole))
             yield
-            for table, attribute, weight, stand_in in lent:
-                if table.get(attribute) is not stand_in:
+            for table, attribute, weight, whole in lent:
+                if table.get(attribute) is not whole:
                     raise written_in_forward(weight.plan.name)
         finally:
-            schedule.residency.in_use.subtract(self._buckets)
+            schedule.residency.in_use.subtract(self._sites.keys())
             for table, attribute, weight, _ in lent:
                 table[attribute] = weight.parameter

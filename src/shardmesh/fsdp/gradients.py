@@ -39,6 +39,7 @@ class Gradients:
         self._posted.append(self._rounds.post(phase, request, bucket, **payload))
         return self._posted[-1]
 
+    @torch.no_grad()
     def wait(self, handle: Handle) -> Served:
         """Waits for a round, and takes in what it and those before it brought, in their order."""
         while handle in self._posted:
@@ -46,7 +47,7 @@ class Gradients:
             while served.gradients:
                 weight, part = served.gradients.pop()
                 if part.device == weight.local.device:
-                    self._add(weight, part.to(weight.local.dtype))
+                    self._add(weight, part)
                 else:
                     self._landing.append((weight, weight.offloaded(part)))
         return handle.wait()
@@ -91,6 +92,7 @@ class Gradients:
         self._reducing.clear()
         return served.failed
 
+    @torch.no_grad()
     def land(self) -> None:
         """Adds the offloaded parts, once their copies have ended."""
         landed, self._landing = self._landing, []
@@ -128,9 +130,9 @@ class Gradients:
         if len(self._reducing) > AHEAD:
             self.wait(self._reducing.popleft())
 
-    @torch.no_grad()
     def _add(self, weight: Weight, part: Tensor) -> None:
         local = weight.local
+        part = part if part.dtype is local.dtype else part.to(local.dtype)
         if self._asked is not None or has_gradient_hooks(local):
             self._late[weight] = self._late[weight].add_(part) if weight in self._late else part
         elif local.grad is not None:

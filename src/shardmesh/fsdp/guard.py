@@ -36,7 +36,7 @@ class Guard:
 
         def gathered(tensor: Tensor) -> Tensor:
             weight = self.weight_of.get(id(tensor))
-            return tensor if weight is None else weight.for_module(self._schedule.whole(weight))
+            return tensor if weight is None else self._schedule.wholes(self._schedule.bucket_of[weight], [weight])[0]
 
         call = (args, kwargs)
         if (changed := map_tensors(gathered, call)) is call:

@@ -10,9 +10,9 @@ from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.guard import Guard
+from shardmesh.fsdp.masks import Masks
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.schedule import Schedule
-from shardmesh.tensor.generators import forked
 
 
 class Passes:
@@ -20,22 +20,23 @@ class Passes:
         """`coordinate` is this rank among the data-parallel ones, or None if it is alone."""
         self.schedule = schedule
         self.guard = guard
-        self._coordinate = coordinate
+        self.masks = Masks(coordinate, schedule.rounds)
+        self._alone = coordinate is None
         self._dtype = dtype
         self._depth = 0
         self._first_node = 0
 
     @hide_from_compiler
-    def enter(self, module: nn.Module, whole_model: bool, training: bool) -> contextlib.ExitStack:
+    def enter(self, module: nn.Module, whole_model: bool, generating: bool = False) -> contextlib.ExitStack:
         with contextlib.ExitStack() as stack:
             self.schedule.notice_failure()
             if not self.schedule.is_computing:
                 self._check(module)
+                self.masks.note_entry(module)
                 self._first_node = next_node_number()
-                stack.enter_context(self.schedule.forward(training))
-            # Recomputing the whole model must fork as the first run did, and recomputing a part of it must not.
-            if whole_model and training and not self._depth and self._coordinate is not None:
-                stack.enter_context(forked(self._coordinate, self.schedule.rounds.device))
+                stack.enter_context(self.schedule.forward(module.training and not generating))
+            if not generating:
+                stack.enter_context(self.masks.own(module, whole_model))
             self._depth += 1
             stack.callback(self._leave)
             return stack.pop_all()
@@ -51,7 +52,7 @@ class Passes:
 
         Gradients never depend on this. It is for the rank that used nothing, and owns part of what the others used.
         """
-        if self._depth != 1 or self.schedule.phase is not Phase.FORWARD or self._coordinate is None or in_transform():
+        if self._depth != 1 or self.schedule.phase is not Phase.FORWARD or self._alone or in_transform():
             return output
         if not any(parameter.requires_grad for parameter in module.parameters()):
             return output
@@ -79,12 +80,15 @@ class Passes:
     def _leave(self) -> None:
         self._depth -= 1
 
-    def _check(self, module: nn.Module) -> None:
+    def require_memory(self) -> None:
         if self.schedule.rounds.device.type == "meta":
             raise RuntimeError(
                 "This model was built without parameter memory, and still has none. "
                 "Call sm.materialize(model) or sm.load(path, model) before using it."
             )
+
+    def _check(self, module: nn.Module) -> None:
+        self.require_memory()
         for name, parameter in module.named_parameters() if torch.is_grad_enabled() else ():
             if id(parameter) not in self.guard.weight_of and parameter.requires_grad:
                 raise RuntimeError(

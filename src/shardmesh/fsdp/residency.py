@@ -28,7 +28,7 @@ class Resident:
 
     fetch: Fetch | None
     wholes: dict[Weight, Tensor] = field(default_factory=dict)
-    tracked: dict[Weight, Tensor] | None = None  # the same as outputs of `Gather`
+    tracked: dict[Weight, Tensor] = field(default_factory=dict)  # the same as outputs of `Gather`
     addresses: list[int] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
@@ -98,7 +98,7 @@ class Residency:
         if self._seen:
             self._order, self._sequence, self._seen = self._seen, list(self._seen), {}
         for bucket, resident in list(self._resident.items()):
-            resident.tracked = None
+            resident.tracked = {}
             last = bucket is self._sequence[-1]  # backward would begin by gathering it again
             if not backward_follows or resident.fetch is not None or (self._may_free(bucket) and not last):
                 self.free(bucket)

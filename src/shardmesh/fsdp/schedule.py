@@ -103,23 +103,21 @@ class Schedule:
             yield
             self.residency.check_unwritten()
 
-    def whole(self, weight: Weight) -> Tensor:
-        """The gathered weight, connected to autograd if a gradient is wanted."""
+    def wholes(self, bucket: Bucket, weights: list[Weight]) -> list[Tensor]:
+        """These weights of the bucket as modules see them, connected to autograd where a gradient is wanted."""
         with outside_transforms():
-            return self._whole(weight)
-
-    def _whole(self, weight: Weight) -> Tensor:
-        bucket = self.bucket_of[weight]
-        resident = self._acquire(bucket)
-        if not (torch.is_grad_enabled() and weight.local.requires_grad):
-            self.ran_untracked |= weight.local.requires_grad
-            return resident.wholes[weight]
-        if resident.tracked is None or weight not in resident.tracked:
-            trained = [weight for weight in bucket.weights if weight.local.requires_grad]
-            wholes = [resident.wholes[weight] for weight in trained]
-            outputs = Gather.apply(partial(self._arrived, trained), wholes, *[weight.parameter for weight in trained])
-            resident.tracked = dict(zip(trained, outputs))
-        return resident.tracked[weight]
+            resident = self._acquire(bucket)
+            wanted = {weight for weight in weights if weight.local.requires_grad}
+            if not torch.is_grad_enabled():
+                self.ran_untracked |= bool(wanted)
+                wanted.clear()
+            elif not wanted <= resident.tracked.keys():
+                trained = [weight for weight in bucket.weights if weight.local.requires_grad]
+                wholes, parameters = [resident.wholes[w] for w in trained], [w.parameter for w in trained]
+                resident.tracked = dict(
+                    zip(trained, Gather.apply(partial(self._arrived, trained), wholes, *parameters))
+                )
+            return [w.for_module((resident.tracked if w in wanted else resident.wholes)[w]) for w in weights]
 
     def reduce(self, bucket: Bucket, gradients: dict[Weight, Tensor]) -> None:
         self.gradients.reduce(self.join(), bucket, gradients)

@@ -12,7 +12,6 @@ is a view. Three rules keep readers and writers apart.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.memory import carve
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.weights import Weight
-from shardmesh.tensor import DTensor, Keeper, become, unbecome
+from shardmesh.tensor import Keeper, become
 
 
 class Storage:
@@ -67,11 +66,7 @@ class Storage:
         for weight in weights:
             value = self._whole(weight, weight.local)
             gradient = None if weight.local.grad is None else self._whole(weight, weight.local.grad)
-            weight.parameter._keeper = None  # type: ignore[attr-defined]
-            if weight.inner is None:
-                unbecome(cast(DTensor, weight.parameter), value)
-            else:
-                become(weight.parameter, value, weight.inner)
+            weight.unshard(weight.parameter, value)
             weight.local.grad = gradient
             weight.whole = weight.converted = None
         self._shared, self._conversions = [], {}

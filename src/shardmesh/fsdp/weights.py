@@ -1,12 +1,14 @@
 """One parameter, for life: its shard, and what it takes to see it whole."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from shardmesh.fsdp.config import ShardingStrategy
 from shardmesh.fsdp.plan import ParameterPlan
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate, Shard
-from shardmesh.tensor import DTensor, wrap
+from shardmesh.tensor import DTensor, become, unbecome, wrap
 
 
 class Weight:
@@ -49,12 +51,22 @@ class Weight:
         return self.whole.dtype == self.compute_dtype and self.whole.device == self.device
 
     def for_compute(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is self.compute_dtype and tensor.device == self.device:
+            return tensor
         return tensor.to(self.device, non_blocking=True).to(self.compute_dtype)
 
     def offloaded(self, part: Tensor) -> Tensor:
         """Starts to copy a part of the gradient to pinned memory, where it must not be read until the GPU is done."""
         pinned = torch.empty(part.shape, dtype=self.local.dtype, device="cpu", pin_memory=True)
         return pinned.copy_(part.to(pinned.dtype), non_blocking=True)
+
+    def unshard(self, parameter: Any, whole: Tensor) -> None:
+        """Makes the parameter, or a copy of it, what it was before FSDP, with this value."""
+        parameter._keeper = None
+        if self.inner is None:
+            unbecome(parameter, whole)
+        else:
+            become(parameter, whole, self.inner)
 
     def for_module(self, whole: Tensor) -> Tensor:
         return whole if self.inner is None else wrap(whole, self.inner)

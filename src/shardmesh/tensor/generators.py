@@ -7,6 +7,9 @@ import torch
 
 from shardmesh.layout import DeviceMesh
 
+# A generator's state includes its seed, whose top bits tell a forked one.
+_MARK, _SEED_BITS = 0x5D3E71, 40
+
 
 def _default(device: torch.device) -> torch.Generator:
     if device.type != "cuda":
@@ -34,6 +37,10 @@ def in_step(mesh: DeviceMesh, device: torch.device, generator: torch.Generator |
             generator.set_state(own)
 
 
+def is_forked() -> bool:
+    return torch.initial_seed() >> _SEED_BITS == _MARK
+
+
 @contextmanager
 def forked(coordinate: int, device: torch.device) -> Iterator[None]:
     """Reseeds the default generators from one draw and `coordinate`, and restores them on exit.
@@ -41,7 +48,7 @@ def forked(coordinate: int, device: torch.device) -> Iterator[None]:
     It has to be the default generators, because those are the ones that activation checkpointing replays.
     """
     generators = {torch.default_generator, _default(device)}
-    seed = int(torch.randint(2**62, (), device="cpu")) + coordinate
+    seed = _MARK << _SEED_BITS | (int(torch.randint(2**62, (), device="cpu")) + coordinate) % 2**_SEED_BITS
     states = {generator: generator.get_state() for generator in generators}
     try:
         for generator in generators:

@@ -1,0 +1,153 @@
+"""Puts the parts together: everything that FSDP adds to a model, and `close` takes away."""
+
+import contextlib
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh._torch.autograd import BatchNorm, divert_gradients, own_buffers
+from shardmesh.fsdp.buckets import Bucket
+from shardmesh.fsdp.calls import Entry, Replaced, Sharded, UnitForward
+from shardmesh.fsdp.checks import check_model, check_ranks_agree, compute_device
+from shardmesh.fsdp.config import FSDPConfig
+from shardmesh.fsdp.groups import Groups
+from shardmesh.fsdp.guard import Guard, take_stray_gradient
+from shardmesh.fsdp.passes import Passes
+from shardmesh.fsdp.plan import Plan
+from shardmesh.fsdp.schedule import Schedule
+from shardmesh.fsdp.units import Unit, find_units
+from shardmesh.fsdp.weights import Weight
+from shardmesh.layout import DeviceMesh
+from shardmesh.tensor import DTensor
+
+
+class Sharding:
+    def __init__(self, model: nn.Module, config: FSDPConfig, mesh: DeviceMesh) -> None:
+        check_model(model, mesh)
+        device = compute_device(model, config)
+        units = find_units(model, config)
+        self.plan = Plan(units, config, mesh.shape[-1])
+        check_ranks_agree(model, self.plan, config, mesh.group())
+        self.model, self.mesh, self._config = model, mesh, config
+        self._device = device
+        self._weights = _weights(units, self.plan, config, mesh)
+        self._groups = Groups.over(mesh)
+        members: dict[int, list[Weight]] = {}
+        for weight in self._weights:
+            members.setdefault(weight.plan.bucket, []).append(weight)
+        buckets = [Bucket(index, members[index], self._groups, config.reduce_dtype) for index in sorted(members)]
+        self.schedule = Schedule(buckets, self._groups, config)
+        guard = Guard(self._weights, self.schedule, self._allocate)
+        self.passes = Passes(self.schedule, guard, mesh.group().rank if mesh.size > 1 else None, config.compute_dtype)
+
+        mesh.mark_data_parallel()
+        self._adopt_gradients()
+        empty = [weight for weight in self._weights if weight.local.is_meta]
+        self._place([weight for weight in self._weights if not weight.local.is_meta], device or torch.device("cpu"))
+        if empty:
+            self._place(empty, torch.device("meta"))
+
+        if not any(unit.module is model for unit in units):
+            units.append(Unit("", model, False))
+        blocks = [unit for unit in units if unit.is_block] or [unit for unit in units if unit.module is model]
+        recompute = set(blocks if config.activation_checkpointing else ())
+        self._stand_ins: list[Sharded] = [
+            UnitForward(unit, self.passes, unit.module is model, unit in recompute) for unit in units
+        ]
+        for module in model.modules():
+            # Reading a parametrized weight calls a list of modules, which is no forward pass.
+            if module is model or (not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters())):
+                self._stand_ins.append(Entry(module, self.passes, module is model))
+            if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights into one buffer of cuDNN's
+                self._stand_ins.append(Replaced(module, "flatten_parameters", self.passes, lambda: None))
+        self._stand_ins += [
+            Replaced(model, "to_empty", self.passes, self._to_empty),
+            Replaced(model, "__deepcopy__", self.passes, lambda memo: copy.deepcopy(self, memo).model),
+        ]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharding":
+        """A copy of the model, sharded alike. Each rank copies its own shards and buffers."""
+        self._require_idle("copied")
+        self.passes.require_memory()
+        with contextlib.ExitStack() as stack:
+            for stand_in in self._stand_ins:
+                stack.enter_context(stand_in.lifted())
+            model = copy.deepcopy(self.model, memo)
+        shards = {}
+        for weight in self._weights:
+            twin = copy.deepcopy(weight.parameter, memo)
+            shards[id(twin)] = twin._local.detach()  # type: ignore[attr-defined]
+            weight.unshard(twin, torch.empty(weight.shape, dtype=weight.plan.dtype, device="meta"))
+        other = Sharding(model, self._config, self.mesh)
+        other._allocate(self.schedule.rounds.device)
+        with other.schedule.storage.writing():
+            for weight in other._weights:
+                if id(weight.parameter) in shards:
+                    weight.local.detach().copy_(shards.pop(id(weight.parameter)))
+        return other
+
+    def close(self) -> None:
+        self._require_idle("closed")
+        self.schedule.settle()
+        self.schedule.residency.clear()
+        for weight in self._weights:
+            divert_gradients(weight.parameter, None)
+        self.schedule.storage.restore(self._weights)
+        for stand_in in self._stand_ins:
+            stand_in.remove()
+        self.schedule.closed = True
+        self._groups.close()
+
+    def _require_idle(self, done: str) -> None:
+        self.schedule.notice_failure()
+        if self.schedule.phase is not None:
+            raise RuntimeError(f"FSDP cannot be {done} during its own forward or backward.")
+        self.schedule.rounds.wait_until_idle()
+
+    def _to_empty(self, *, device: Any, recurse: bool = True) -> nn.Module:
+        self._allocate(torch.device(device or torch.get_default_device()))
+        return type(self.model).to_empty(self.model, device=device, recurse=recurse)
+
+    def _place(self, weights: list[Weight], device: torch.device) -> None:
+        self.schedule.rounds.device = device
+        self.schedule.storage.place(weights, device, self.passes.guard)
+        for weight in weights:
+            divert_gradients(weight.parameter, take_stray_gradient)
+
+    def _allocate(self, device: torch.device) -> None:
+        if empty := [weight for weight in self._weights if weight.local.is_meta]:
+            self._place(empty, self._device or torch.empty(0, device=device).device)
+
+    def _adopt_gradients(self) -> None:
+        """Gradients from before sharding are those of each rank's own batch, just as under no_sync."""
+        found = [weight for weight in self._weights if weight.local.grad is not None]
+        for weight in found:
+            weight.device = self._device or weight.device
+            self.schedule.gradients.hold(weight, weight.local.grad.to_dense())  # type: ignore[union-attr]
+            weight.local.grad = None
+        self.schedule.gradients.holding = any(self._groups.everyone.all_gather_object(bool(found)))
+
+    @torch.no_grad()
+    def equalise_buffers(self) -> None:
+        moved: dict[int, torch.Tensor] = {}
+        for table in map(own_buffers, self.model.modules()):
+            for name, buffer in table.items():
+                if buffer is not None and not buffer.is_meta and not isinstance(buffer, DTensor):
+                    table[name] = moved.setdefault(id(buffer), buffer.to(self._device or buffer.device))
+        for buffer in moved.values():
+            if buffer.layout is torch.strided:
+                first = self._groups.everyone.broadcast(buffer, label="FSDP buffers")
+                if not torch.equal(first, buffer):  # an expanded buffer, such as position ids, cannot be written
+                    buffer.set_(first)
+
+
+def _weights(units: list[Unit], plan: Plan, config: FSDPConfig, mesh: DeviceMesh) -> list[Weight]:
+    sites = {site.name: site for unit in units for site in unit.sites}
+    weights = []
+    for index, (name, entry) in enumerate(plan.items()):
+        converts = entry.dtype.is_floating_point and not isinstance(sites[name].module, BatchNorm)
+        dtype = config.compute_dtype if converts and config.compute_dtype else entry.dtype
+        weights.append(Weight(index, sites[name].parameter, entry, mesh, dtype))
+    return weights

@@ -91,6 +91,22 @@ def test_muon_communicates_once_or_twice_a_matrix(ranks, backend):
     ranks(run, 2, backend=backend)
 
 
+@on_both
+def test_ranks_that_update_with_different_learning_rates_get_an_error(ranks, backend):
+    def run(world):
+        model, _ = pair(stack)
+        for options in ({}, {"foreach": True}, {"fused": True}, {"fused": True, "lr": torch.tensor(0.1)}):
+            optimizer = optim.AdamW(model.parameters(), **options)
+            for factor in (1, 1 + (world.rank == 2)):
+                plain_loss(model, world.rank, 0).backward()
+                optimizer.param_groups[0]["lr"] *= factor
+                optimizer.step()
+            with pytest.raises(sm.RankMismatchError, match=r"ranks \[2\].*learning rate"):
+                plain_loss(model, world.rank, 0)
+
+    ranks(run, 3, backend=backend)
+
+
 @everywhere
 def test_lbfgs(ranks, backend):
     def run(world):

@@ -45,12 +45,13 @@ class Guard:
         return (Gathered.spelling_of(func) if args and isinstance(args[0], Gathered) else func)(*args, **kwargs)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, *arguments: Any) -> Iterator[None]:
         self._schedule.notice_failure()
         if self._schedule.phase is not None:
             raise written_in_forward(None)
         self._schedule.rounds.wait_until_idle()
         self._schedule.residency.clear()
+        self._schedule.rounds.note_write(_numbers(arguments))
         with self._schedule.storage.writing():
             yield
 
@@ -102,6 +103,20 @@ class Guard:
             elif result is None and not kwargs.get("allow_unused"):
                 raise RuntimeError(f"No rank used input {at} of autograd.grad. Pass allow_unused=True to get None.")
         return tuple(results)
+
+
+def _numbers(arguments: Sequence[Any]) -> list[float]:
+    found: list[Any] = []
+    for value in arguments:
+        if isinstance(value, int | float) or (type(value) is Tensor and _is_number(value)):
+            found.append(value)
+        elif type(value) in (list, tuple) and value and isinstance(value[0], int | float):
+            found += [item for item in value if isinstance(item, int | float)]
+    return found
+
+
+def _is_number(x: Tensor) -> bool:
+    return x.ndim == 0 and x.is_cpu and not (x.is_complex() or x.requires_grad)
 
 
 def take_stray_gradient(parameter: Any, gradient: Tensor) -> None:

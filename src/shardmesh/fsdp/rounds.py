@@ -8,6 +8,8 @@ timing. Rounds run in the group's order beside the caller, who waits only when i
 """
 
 import enum
+import zlib
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -65,6 +67,7 @@ class Rounds:
         self.device = torch.device("cpu")
         self._flag_bytes = (max((len(bucket.weights) for bucket in buckets), default=0) + 7) // 8
         self._draining: Handle | None = None
+        self._written = 0  # a checksum of the numbers in the writes since the last training forward
 
     def post(
         self,
@@ -78,6 +81,10 @@ class Rounds:
         out = bucket.reserve() if bucket and request is Request.GATHER else None
         run = partial(self._round, phase, request, bucket, gradients or {}, out)
         return self._groups.everyone.submit(run, self.device, label)
+
+    def note_write(self, numbers: list[float]) -> None:
+        """The next training forward compares these, such as a learning rate, in float32: hosts may round apart."""
+        self._written = (self._written + zlib.crc32(array("f", numbers))) % 2**32
 
     def begin(self) -> None:
         """Waits until all ranks are here. They may still be leaving a backward that failed here before FSDP saw it."""
@@ -108,8 +115,12 @@ class Rounds:
         out: list[Tensor] | None = None,
     ) -> Served:
         used = sum(1 << at for at, weight in enumerate(mine.weights) if weight in gradients) if mine else 0
-        posted = self._exchange(phase, request, mine.index if mine else 0, used)
+        posted = self._exchange(phase, request, mine.index if mine else self._written, used)
         kinds = {kind for kind, _, _ in posted}
+        if kinds == {Request.BEGIN}:
+            self._written = 0
+            if others := [rank for rank, (_, written, _) in enumerate(posted) if written != posted[0][1]]:
+                raise _written_apart(others)
         if min(kinds) == Request.DONE and Request.BEGIN in kinds:
             raise _out_of_step([rank for rank, (kind, _, _) in enumerate(posted) if kind == Request.BEGIN])
         served = Served(
@@ -142,6 +153,17 @@ class Rounds:
             (row[0], int.from_bytes(row[1 : 1 + _INDEX_BYTES]), int.from_bytes(row[1 + _INDEX_BYTES :]))
             for row in table.view(-1, len(message)).tolist()
         ]
+
+
+def _written_apart(ranks: list[int]) -> RankMismatchError:
+    return RankMismatchError(
+        f"Since the last forward, FSDP ranks {ranks} have updated their parts of the weights with other numbers than "
+        "rank 0, such as another learning rate.\n"
+        "Every rank must make the same update. If it depends on a loss, as with ReduceLROnPlateau or LBFGS, "
+        'pass the mean over the ranks: world.all_reduce(loss.detach(), "avg").',
+        expected="the same update",
+        actual="different updates",
+    )
 
 
 def _out_of_step(ahead: list[int]) -> RankMismatchError:

@@ -227,11 +227,11 @@ def _guarded(op: Op, args: Args, kwargs: Kwargs, keepers: list[Any]) -> Any:
     if entries and Snapshot in map(type, keepers) and any(_keepers([x]) != keepers for x in entries):
         return _entry_by_entry(op, args, kwargs)
     if len(keepers) == 1:
-        with keepers[0].writing():
+        with keepers[0].writing(*args, *kwargs.values()):
             return _consented(op, args, kwargs)
     with ExitStack() as stack:
         for keeper in keepers:
-            stack.enter_context(keeper.writing())
+            stack.enter_context(keeper.writing(*args, *kwargs.values()))
         return _consented(op, args, kwargs)
 
 

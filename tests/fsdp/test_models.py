@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -331,7 +332,9 @@ def test_torch_compile(ranks):
         def loss(each, rank, step):
             return (compiled if each is model else each)(data(rank, step).float()).sin().mean()
 
-        train(model, reference, loss, rtol=1e-3, atol=1e-3)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Dynamo does not know how to trace")
+            train(model, reference, loss, rtol=1e-3, atol=1e-3)
         model.module[0].compile(backend="aot_eager")
         compiled = model
         train(model, reference, loss, steps=1, rtol=1e-3, atol=1e-3)

@@ -14,6 +14,7 @@ from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.gathered import written_in_forward
 from shardmesh.fsdp.passes import Passes
 from shardmesh.fsdp.recompute import recomputed
+from shardmesh.fsdp.scope import Scope
 from shardmesh.fsdp.units import Unit
 from shardmesh.fsdp.weights import Weight
 
@@ -113,8 +114,8 @@ class UnitForward(Sharded):
             return self.own(*args, **kwargs)
 
     @hide_from_compiler
-    def _lend(self) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
+    def _lend(self) -> Scope:
+        stack = Scope()
         stack.enter_context(self._lent())
         return stack
 

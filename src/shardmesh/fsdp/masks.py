@@ -8,7 +8,6 @@ generators, unless they are forked already.
 
 import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from operator import attrgetter
 
 import torch
@@ -17,6 +16,7 @@ from torch import nn
 from shardmesh._random import random_state
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.rounds import Rounds
+from shardmesh.fsdp.scope import Scope
 from shardmesh.tensor.generators import forked, is_forked
 
 
@@ -31,11 +31,10 @@ class Masks:
             self._parts[module] = list(module.modules())
 
     @hide_from_compiler
-    def own(self, module: nn.Module, whole_model: bool) -> AbstractContextManager[object]:
-        stack = contextlib.ExitStack()
-        if self._coordinate is not None and any(map(attrgetter("training"), self._parts.get(module, ()))):
-            if is_forked():
-                return stack
+    def own(self, module: nn.Module, whole_model: bool) -> Scope:
+        stack = Scope()
+        training = any(map(attrgetter("training"), self._parts.get(module, ())))
+        if training and self._coordinate is not None and not is_forked():
             # Training the whole model always takes its draw, so ranks on different paths keep their generators alike.
             fork = forked if whole_model and module.training else _forked_if_used
             stack.enter_context(fork(self._coordinate, self._rounds.device))

@@ -1,6 +1,5 @@
 """Opens a forward pass around the outermost call into the model, and makes sure that its backward is noticed."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from shardmesh.fsdp.guard import Guard
 from shardmesh.fsdp.masks import Masks
 from shardmesh.fsdp.rounds import Phase
 from shardmesh.fsdp.schedule import Schedule
+from shardmesh.fsdp.scope import Scope
 
 
 class Passes:
@@ -27,8 +27,8 @@ class Passes:
         self._first_node = 0
 
     @hide_from_compiler
-    def enter(self, module: nn.Module, whole_model: bool, generating: bool = False) -> contextlib.ExitStack:
-        with contextlib.ExitStack() as stack:
+    def enter(self, module: nn.Module, whole_model: bool, generating: bool = False) -> Scope:
+        with Scope() as stack:
             self.schedule.notice_failure()
             if not self.schedule.is_computing:
                 self._check(module)

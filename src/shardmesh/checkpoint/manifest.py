@@ -156,7 +156,15 @@ class Manifest:
         try:
             if not path.exists():
                 if folder.is_file():
-                    raise CheckpointError(f"{folder} is a file, but a checkpoint is a folder that sm.save wrote.")
+                    raise CheckpointError(
+                        f"{folder} is a file, but a checkpoint is a folder that sm.save wrote. For a file of "
+                        "torch.save, pass its state dicts to load_state_dict, which also works on a sharded model."
+                    )
+                if (folder / ".metadata").exists():  # As no checkpoint, it would make a ported program start afresh.
+                    raise CheckpointError(
+                        f"{folder} is a checkpoint of torch.distributed.checkpoint. Read it with that module's load, "
+                        "which takes shardmesh's DTensors."
+                    )
                 if not folder.is_dir() or not committed(own_files(folder)):
                     raise CheckpointNotFoundError(f"There is no checkpoint at {folder}: {NAME} is missing.")
             if not path.exists():  # Asked again, since another job's first save may have committed just now.

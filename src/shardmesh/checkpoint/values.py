@@ -2,8 +2,10 @@
 
 import base64
 import math
+from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -71,6 +73,8 @@ def encode(value: Any, where: str, refer: Refer, depth: int = 0) -> Any:
         if isinstance(value, kind):
             return {tag: write(value)}
     remedy = "Pass its state_dict()." if hasattr(value, "state_dict") else "Use JSON values, tensors and state dicts."
+    if isinstance(value, Namespace) or is_dataclass(value):
+        remedy = "Pass its fields as a dict, as vars() gives them."
     raise CheckpointTypeError(f"Cannot save {where}, a {type(value).__name__}: checkpoints hold no pickles. {remedy}")
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from shardmesh._torch import tensor as private
 from shardmesh._torch.tensor import is_alias
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate
+from shardmesh.tensor import dcp
 from shardmesh.tensor.keeper import Keeper
 from shardmesh.tensor.partials import enter_partial, leave_partial
 from shardmesh.tensor.routes import Route, route, share
@@ -168,6 +169,10 @@ class DTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError(f"{self!r} cannot be pickled, since this rank has only a part. Use sm.save or full_tensor().")
+
+    __create_write_items__ = dcp.write_items
+    __create_chunk_list__ = dcp.chunks_to_read
+    __get_tensor_shard__ = dcp.piece_at
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
         if not self.is_leaf:

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import shardmesh as sm
-from shardmesh.checkpoint import manifest, tensorfile
+from shardmesh.checkpoint import folder, manifest, tensorfile
 from tests.checkpoint import kills
 from tests.checkpoint.common import adamw, assert_equal, load_plain, net, save_trained, shard, snapshot, train
 
@@ -258,6 +258,16 @@ def test_data_files_are_ordinary_safetensors(saved, original):
         with safetensors.safe_open(file, "pt") as opened:
             parts.append(opened.get_tensor("model/up.weight@0"))
     assert torch.equal(torch.cat(parts), original[1]["model"]["up.weight"])
+
+
+def test_a_large_checkpoint_that_is_replaced_leaves_no_name_and_no_open_file(tmp_path):
+    model = nn.Linear(2100, 2100)
+    for step in range(2):
+        sm.save(tmp_path, model, extra=step)
+        assert len(os.listdir(tmp_path)) == 2
+    folder.finish_freeing()
+    assert not [link for link in Path("/proc/self/fd").iterdir() if str(tmp_path) in str(link.resolve())]
+    assert sm.load(tmp_path, model) == 1
 
 
 def test_files_of_others_are_left_alone(saved, tmp_path):

@@ -45,22 +45,23 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def delete(path: Path) -> None:
-    """Takes a file's name away now, and leaves it to a thread to free the space, which takes far longer.
+def delete(path: Path, freeing_later: bool) -> None:
+    """Takes a file's name away now. Freeing a large file's space takes far longer, and can be left to a thread.
 
     The kernel frees a nameless file when it is closed, or after a crash when it mounts the disk, so nothing can leak.
     """
-    try:
-        held = os.open(path, os.O_RDONLY) if sys.platform != "win32" and path.stat().st_size > _LARGE else None
-    except OSError:
-        held = None
+    held = None
+    with contextlib.suppress(OSError):
+        if freeing_later and sys.platform != "win32" and path.stat().st_size > _LARGE:
+            held = os.open(path, os.O_RDONLY)
     if held is None:
         return path.unlink(missing_ok=True)
     try:
         path.unlink(missing_ok=True)
         if not os.fstat(held).st_nlink:  # NFS gives an open file a hidden name instead, which must not stay.
-            threading.Thread(target=os.close, args=(held,), name=_FREEING).start()
-            held = None
+            with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
+                threading.Thread(target=os.close, args=(held,), name=_FREEING).start()
+                held = None
     finally:
         if held is not None:
             os.close(held)

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardmesh._random import random_state
 from shardmesh.checkpoint import manifest
 from shardmesh.checkpoint.assignment import Holding, Task, assign, holding
-from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, sync, writing_to
+from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, delete, finish_freeing, sync, writing_to
 from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
@@ -25,6 +26,7 @@ from shardmesh.checkpoint.reader import encode_layout
 from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
 from shardmesh.checkpoint.values import encode
 from shardmesh.comm import Group, Handle, RankLocal
+from shardmesh.comm.packing import fresh
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.layout import Box
 from shardmesh.tensor import DTensor
@@ -178,11 +180,18 @@ class _Save:
         self._folder, self._contents, self._pieces = folder, contents, pieces
 
     def snapshot(self) -> None:
-        self._pieces = [(task, box, x.new_empty(x.shape, device="cpu").copy_(x)) for task, box, x in self._pieces]
+        """Copies all pieces into one block, which can have huge pages. Their order keeps each aligned in it."""
+        sizes = [x.nbytes for _, _, x in self._pieces]
+        block = fresh(torch.empty(0, dtype=torch.uint8, device="cpu"), [sum(sizes)])
+        self._pieces = [
+            (task, box, part.view(x.dtype).view(x.shape).copy_(x))
+            for (task, box, x), part in zip(self._pieces, block.split(sizes))
+        ]
 
     def run(self, group: Group) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._pieces.clear)
+            finish_freeing()  # Or the disk would need room for three checkpoints.
             token = on_first(group, "save: begin", lambda: stack.enter_context(self._owning(group.config.timeout)))
             try:
                 written = together(group, "save: write", lambda: self._write(token, group))
@@ -194,7 +203,7 @@ class _Save:
                 elif group.rank == 0:  # Others may still be writing, so the pending file stays to mark their data.
                     self._undo(token, keep_pending=True)
                 raise
-            together(group, "save: tidy", lambda: self._remove(stale[group.rank :: group.size]))
+            together(group, "save: tidy", lambda: self._remove(stale[group.rank :: group.size], freeing_later=True))
 
     @contextlib.contextmanager
     def _owning(self, timeout: float) -> Iterator[str]:
@@ -213,12 +222,12 @@ class _Save:
             if pending in own:  # Only the commit takes it away.
                 self._remove([name for name in own if own[name] == token and not (keep_pending and name == pending)])
 
-    def _remove(self, names: list[str]) -> None:
+    def _remove(self, names: list[str], freeing_later: bool = False) -> None:
         """Pending files go last, and only once the data is gone for good."""
         pending = [name for name in names if name.endswith(".pending")]
         with contextlib.suppress(OSError):  # The next save tries again.
             for name in set(names).difference(pending):
-                (self._folder / name).unlink(missing_ok=True)
+                delete(self._folder / name, freeing_later)
             for name in pending:
                 sync(self._folder)
                 (self._folder / name).unlink(missing_ok=True)

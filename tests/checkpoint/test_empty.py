@@ -46,6 +46,25 @@ class Reseeding(nn.Module):
             self.add_module(name, nn.Linear(2, 3))
 
 
+class Forking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(2, 3)
+        with torch.random.fork_rng():
+            self.aside = nn.Linear(2, 3)
+            torch.manual_seed(4)
+            self.seeded = nn.Linear(2, 3)
+        self.second = nn.Linear(2, 3)
+        with torch.random.fork_rng():
+            self.last = nn.Linear(2, 3)
+
+
+def large():
+    """Draws that are skipped by steps and by jumps, with rows that end inside a group of 16."""
+    model = nn.Sequential(nn.Embedding(2601, 2503), nn.Linear(403, 331), nn.Linear(384, 768, dtype=torch.bfloat16))
+    return model.extend([nn.Embedding(401, 333, dtype=torch.float64), nn.Embedding(7, 2, dtype=torch.float64)])
+
+
 def standard():
     return nn.ModuleList(
         [
@@ -62,7 +81,7 @@ def everything(model):
     return gathered({**dict(model.named_buffers()), **model.state_dict(), "next": torch.rand(2)})
 
 
-@pytest.mark.parametrize("build", [Net, Custom, Reseeding, standard, models.llama, models.gpt2])
+@pytest.mark.parametrize("build", [Net, Custom, Reseeding, Forking, large, standard, models.llama, models.gpt2])
 def test_materialize_equals_ordinary_construction(ranks, build):
     def run(world):
         torch.manual_seed(0)
@@ -90,6 +109,49 @@ def test_values_are_the_first_ranks_on_any_mesh(ranks, axes):
 
     torch.manual_seed(0)
     torch.testing.assert_close(ranks(run, 4), [models.llama()(models.tokens(0)).logits.detach()] * 4)
+
+
+def test_a_rank_draws_only_its_rows_of_a_large_weight(ranks, monkeypatch):
+    def run(world):
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = nn.Sequential(nn.Linear(500, 600, bias=False), nn.Linear(600, 500, bias=False))
+        model = shard(model, {"dp": 2, "tp": 2}, plan={"0": "colwise", "1": "rowwise"})
+        return everything(sm.materialize(model)), torch.get_rng_state()
+
+    torch.manual_seed(0)
+    expected = everything(nn.Sequential(nn.Linear(500, 600, bias=False), nn.Linear(600, 500, bias=False)))
+    expected = [expected, torch.get_rng_state()]
+    monkeypatch.setattr("shardmesh.checkpoint.tape._Step.run", None)
+    assert_equal(ranks(run, 4), [expected] * 4)
+
+
+@pytest.mark.parametrize("write", [nn.init.normal_, lambda weight: weight.data.zero_()], ids=["init", "data"])
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
+def test_a_write_that_was_not_recorded_is_an_error(ranks, tmp_path, write, axes):
+    def run(world):
+        for before_sharding in (True, False):
+            with sm.empty_init():
+                model = Net()
+            model = model.double() if before_sharding else shard(model, axes)
+            write(model.up.weight)
+            model = shard(model, axes) if before_sharding else model
+            with pytest.raises(sm.CheckpointError, match=r"write to 'up\.weight' came after"):
+                sm.materialize(model)
+            sm.load(tmp_path, model)  # which overwrites it anyway
+
+    sm.save(tmp_path, Net())
+    ranks(run, 2)
+
+
+def test_a_copy_gets_the_same_values_and_an_assignment_is_a_write():
+    with sm.empty_init():
+        model = Custom()
+    twin, changed = copy.deepcopy(model.double()), copy.deepcopy(model)
+    changed.token.data = changed.token.data * 2
+    assert_equal(gathered(sm.materialize(twin).state_dict()), gathered(sm.materialize(model).state_dict()))
+    with pytest.raises(sm.CheckpointError, match="write to 'token' came after"):
+        sm.materialize(copy.deepcopy(changed))
 
 
 def test_parallel_layers_and_sharding_inside_the_block(ranks):

@@ -1,6 +1,7 @@
 """Building a model with no parameter memory, and giving it values after it has been sharded."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardmesh._torch.autograd import own_buffers, own_parameters
+from shardmesh._torch.tensor import version
+from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import RECIPE, allocate, fill_all, listed, replace, tensors_of, unwrap
 from shardmesh.checkpoint.ranks import alone, holders, on_first, together
 from shardmesh.checkpoint.tape import Tape, View
@@ -18,6 +21,7 @@ from shardmesh.checkpoint.tensorfile import Source
 from shardmesh.comm import Group, RankLocal
 from shardmesh.errors import CheckpointError
 from shardmesh.layout import Box
+from shardmesh.tensor import DTensor
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -30,12 +34,53 @@ class _Recipe:
 
     tape: Tape
     view: View
+    # A tensor that shares the parameter's count of writes, and that count when the tape ended.
+    witness: tuple[Tensor, int] | None = None
 
     def __deepcopy__(self, memo: Any) -> "_Recipe":
         return self
 
-    def value(self) -> Tensor:
-        return self.tape.values([self.view])[0]
+    def misses_a_write(self, tensor: Tensor) -> bool:
+        """Whether the tensor was written after the tape had ended, or as a DTensor, which no tape follows."""
+        if isinstance(tensor, DTensor) and version(tensor._local):
+            return True
+        return self.witness is not None and version(self.witness[0]) != self.witness[1]
+
+
+@functools.cache
+def _follow_recipes() -> None:
+    """Makes copies of a parameter keep its recipe, and writes through `.data` count, which PyTorch's do not."""
+
+    def counting(data: Any) -> property:
+        def assign(x: Tensor, value: Tensor) -> None:
+            # `Module.to` assigns too, but then the tensor itself, or another dtype or order.
+            if RECIPE in vars(x) and value is not x and (value.dtype, value.stride()) == (x.dtype, x.stride()):
+                torch.autograd.graph.increment_version(x.detach())
+            data.__set__(x, value)
+
+        return property(lambda x: x.detach() if RECIPE in vars(x) else data.__get__(x), assign)
+
+    def copy(x: Tensor, memo: dict[int, Any], plain: Any = nn.Parameter.__deepcopy__) -> Tensor:
+        twin = plain(x, memo)
+        if (recipe := vars(x).get(RECIPE)) is not None:
+            witness = recipe.witness if recipe.misses_a_write(x) else (twin.detach(), version(twin))
+            vars(twin)[RECIPE] = _Recipe(recipe.tape, recipe.view, witness)
+        return twin
+
+    nn.Parameter.__deepcopy__ = copy  # type: ignore[assignment, method-assign]
+    for cls in (nn.Parameter, DTensor):
+        cls.data = counting(cls.data)  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def _new_tensors() -> Iterator[list[Tensor]]:
+    """Afterwards the list has every live tensor that was made in the block, and perhaps others."""
+    found: list[Tensor] = []
+    with collector_paused():  # So they are all in the youngest generation, unless someone collects by hand.
+        collections = gc.get_stats()
+        yield found
+        objects = gc.get_objects(0 if gc.get_stats() == collections else None)
+    found += [x for x in objects if issubclass(type(x), Tensor)]
 
 
 @contextlib.contextmanager
@@ -56,18 +101,18 @@ def empty_init() -> Iterator[None]:
     _inside.set(True)
     try:
         # The hook sees a parameter before its layer can shard it; the search afterwards finds copies and the rest.
-        with register_module_parameter_registration_hook(remember), tape.recording():
+        with _new_tensors() as alive, register_module_parameter_registration_hook(remember), tape.recording():
             yield
     finally:
         _inside.set(False)
-    alive = [x for x in gc.get_objects() if issubclass(type(x), Tensor)]
+    _follow_recipes()
     made = [(x, view) for x in alive if (view := tape.view(x))]
     held = [vars(x).get("_local", x) for x in alive if isinstance(x, nn.Parameter)]
     empty = {view.memory for view in map(tape.view, held) if view}
     empty.update(vars(x)[RECIPE].view.memory for x in alive if RECIPE in vars(x))
     for x, view in made:
         if view.memory in empty:
-            remember(None, None, x)
+            vars(x)[RECIPE] = _Recipe(tape, view, (x.detach(), version(x)))
     others = [(x, view) for x, view in made if view.memory not in empty and x.grad_fn is None]
     for (x, _), value in zip(others, tape.values([view for _, view in others])):
         replace(x, value)
@@ -98,7 +143,11 @@ class _Initial:
         self._value: Tensor | None = None
 
     def read(self, box: Box, out: Tensor) -> None:
-        self._value = self._recipe.value() if self._value is None else self._value
+        tape, view = self._recipe.tape, self._recipe.view
+        if self._value is None:
+            if tape.read_part(view, box, out):
+                return
+            self._value = tape.values([view])[0]
         out.copy_(self._value[box])
 
 
@@ -108,6 +157,11 @@ def initial_values(model: nn.Module, needy: dict[str, Tensor], group: Group) -> 
 
     def find() -> list[int]:
         recipes.update({name: vars(x)[RECIPE] for name, x in needy.items() if RECIPE in vars(x)})
+        if late := [name for name, recipe in recipes.items() if recipe.misses_a_write(needy[name])]:
+            raise CheckpointError(
+                f"A write to {listed(late)} came after sm.empty_init() or after sharding, with no memory to hold it. "
+                "Initialise inside the block and before sharding, or after sm.materialize(model)."
+            )
         recipes.update(_from_modules(model, {name: x for name, x in needy.items() if name not in recipes}))
         unwritten = [name for name, x in needy.items() if x.numel() and not _is_written(recipes[name], x)]
         if unwritten:
@@ -115,7 +169,7 @@ def initial_values(model: nn.Module, needy: dict[str, Tensor], group: Group) -> 
                 f"Nothing gives a value to {listed(unwritten)}. Build the model inside sm.empty_init() and initialise "
                 "them there, or give their modules a reset_parameters method."
             )
-        return [len(tape.states) for tape in dict.fromkeys(recipe.tape for recipe in recipes.values())]
+        return [len(tape) for tape in dict.fromkeys(recipe.tape for recipe in recipes.values())]
 
     if len({tuple(sizes) for sizes in together(group, "materialize", find)}) > 1:
         raise CheckpointError("The ranks built their models differently. Build the same model on every rank.")

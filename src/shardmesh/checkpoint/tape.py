@@ -1,11 +1,12 @@
 """Runs constructors on the meta device while noting what they do, and later computes any one tensor on its own.
 
-A step's random numbers depend on all draws before it. So `pin` first goes through the random steps in order, on
-scratch memory, and notes the generator's state at each. From then on every step can be repeated alone, and gives
-what ordinary construction would have given.
+A step's random numbers depend on all draws before it. So `pin` first goes through the random steps in order, skipping
+what it can and drawing the rest on scratch memory, and notes the generator's state at each. From then on every step
+can be repeated alone, and gives what ordinary construction would have given.
 """
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,14 +16,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardmesh._torch.dispatch import OperatorMode, leaves, map_only, operator_name, without_modes, written_arguments
+from shardmesh._nested import map_tensors, tensors_in
+from shardmesh._torch.dispatch import OperatorMode, operator_name, without_modes, written_arguments
+from shardmesh._torch.twister import marked
+from shardmesh.checkpoint import draws
+from shardmesh.checkpoint.tensorfile import digest, memory, whole_box
+from shardmesh.layout import Box
 
 _UNINITIALISED = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
 _FACTORIES = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "eye"}
-_OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "copy_", "_no_grad_trunc_normal_", "orthogonal_"}
+_FILLS = {"normal_", "uniform_", "fill_", "zero_"}
+_OVERWRITES = {*_FILLS, "copy_", "_no_grad_trunc_normal_", "orthogonal_"}
 _OWN_CONSTRUCTORS = ("shardmesh.tp.layers", "shardmesh.cli", "shardmesh.checkpoint.empty")
+_META = torch.device("meta")
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _IS_META, _SET_DATA = Tensor.is_meta.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_WATCHED = {*_READS, _IS_META, _SET_DATA, torch.tensor, torch.as_tensor}
 
 
 @dataclass(eq=False)
@@ -46,10 +55,14 @@ class View:
     def covers(self) -> bool:
         return self.shape.numel() * self.dtype.itemsize == self.memory.storage.nbytes() and 0 not in self.strides
 
-    def on(self, real: dict[_Memory, torch.UntypedStorage]) -> Tensor:
-        if self.memory not in real:  # All ones is NaN in every floating format, which shows what stays unwritten.
-            size = self.memory.storage.nbytes()
-            real[self.memory] = torch.full((size,), 255, dtype=torch.uint8, device="cpu").untyped_storage()
+    def is_row_major(self) -> bool:
+        return self.covers() and all(stride == math.prod(self.shape[d + 1 :]) for d, stride in enumerate(self.strides))
+
+    def on(self, real: dict[_Memory, torch.UntypedStorage], to_overwrite: bool = False) -> Tensor:
+        if self.memory not in real:
+            block = torch.empty(self.memory.storage.nbytes(), dtype=torch.uint8, device="cpu")
+            # All ones is NaN in every floating format, which shows what stays unwritten.
+            real[self.memory] = (block if to_overwrite else block.fill_(255)).untyped_storage()
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(
             real[self.memory], self.offset, self.shape, self.strides
         )
@@ -58,13 +71,43 @@ class View:
 @dataclass(eq=False)
 class _Step:
     function: Any
-    arguments: Any
+    args: Any
+    kwargs: dict[str, Any]
     reads: list[View]
     writes: list[View]
     results: list[View | None]
     generator: torch.Generator | None
     # The generator's state before the step: known at once if the constructor has just set it, else once pinned.
     state: Tensor | None = None
+    state_after: Tensor | None = None
+
+    def run(self, real: dict[_Memory, torch.UntypedStorage]) -> None:
+        def bound(value: Any) -> Any:
+            if isinstance(value, View):
+                return value.on(real, to_overwrite=value not in self.reads)
+            return [bound(item) for item in value] if isinstance(value, list) else value
+
+        kwargs = {key: torch.device("cpu") if key == "device" else bound(item) for key, item in self.kwargs.items()}
+        if self.generator and self.state is not None:
+            self.generator.set_state(self.state)
+        with torch.no_grad():
+            results = self.function(*map(bound, self.args), **kwargs)
+            for view, result in zip(self.results, tensors_in([results], {})):
+                if view is not None:
+                    view.on(real, to_overwrite=view.covers()).copy_(result)
+
+    def is_divisible(self) -> bool:
+        """Whether it is a draw of which any stretch can be had alone."""
+        if self.reads or len(self.writes) != 1 or not self.generator or self.generator.device.type != "cpu":
+            return False
+        target = self.writes[0]
+        return draws.is_divisible(self.function, target.dtype, target.shape.numel()) and target.is_row_major()
+
+    def draw(self, start: int, out: Tensor) -> Tensor:
+        """Fills `out` with a divisible step's elements from `start` on."""
+        assert self.generator is not None and self.state is not None
+        self.generator.set_state(draws.state_at(start, self.state, self.function, out.dtype))
+        return self.function(out, *self.args[1:], **self.kwargs)
 
 
 class Tape:
@@ -72,7 +115,9 @@ class Tape:
         self._memories: dict[int, _Memory] = {}
         self._steps: list[_Step] = []
         self._unpinned: list[int] = []
-        # Every deferred draw nudges the generator. If it is not at `_mark` next time, the constructor has set it.
+        # Every deferred draw nudges the generator to a mark of its own. If it is not at `_mark` next time, the
+        # constructor has set it: to a seed, or as `fork_rng` does, back to an earlier mark.
+        self._marks: dict[str, _Step] = {}
         self._mark = self._true_state = torch.get_rng_state()
         self._recording = False
 
@@ -88,13 +133,9 @@ class Tape:
 
     def view(self, x: Tensor) -> View | None:
         """None unless `x` was made on this tape."""
-        ours = (
-            type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-            and x.device.type == "meta"
-            and x.layout is torch.strided
-        )
-        memory = self._memories.get(id(x.untyped_storage())) if ours else None
-        return View(memory, x.dtype, x.shape, x.stride(), int(x.storage_offset())) if memory else None
+        ours = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and _is_meta(x)
+        known = self._memories.get(id(x.untyped_storage())) if ours else None
+        return View(known, x.dtype, x.shape, x.stride(), int(x.storage_offset())) if known else None
 
     def adopt(self, x: Tensor) -> View:
         storage = x.untyped_storage()
@@ -102,20 +143,20 @@ class Tape:
         return self.view(x)  # type: ignore[return-value]
 
     def note(
-        self, function: Any, name: str, arguments: Any, written: list[Tensor], results: list[Any], random: bool
+        self, function: Any, name: str, arguments: Any, written: list[Tensor], results: list[Tensor], random: bool
     ) -> None:
         """Adds a call that has written some meta tensors, or made new ones."""
-        made = [self.adopt(x) if isinstance(x, Tensor) and self.view(x) is None else None for x in results]
+        made = [self.adopt(x) if self.view(x) is None else None for x in results]
         writes: list[Any] = [self.view(x) for x in written]
         if name in _UNINITIALISED or not (writes or any(made)):
             return
-        arguments = map_only(Tensor, lambda x: self.view(x) or x.detach().clone(), arguments)
-        operands = leaves(arguments)
+        args, kwargs = map_tensors(lambda x: self.view(x) or x.detach().clone(), arguments)
+        operands = [x for item in (*args, *kwargs.values()) for x in (item if isinstance(item, list) else [item])]
         reads = [x for x in operands if isinstance(x, View)]
         if name in _OVERWRITES and writes[0].covers():
             del reads[0]
         own = next((x for x in operands if isinstance(x, torch.Generator)), None)
-        step = _Step(function, arguments, reads, writes, made, (own or torch.default_generator) if random else None)
+        step = _Step(function, args, kwargs, reads, writes, made, (own or torch.default_generator) if random else None)
         for view in filter(None, (*writes, *made)):
             view.memory.writers.append(len(self._steps))
         self._steps.append(step)
@@ -126,14 +167,20 @@ class Tape:
                 return self.pin()
             if set_anew:
                 step.state = self._true_state = torch.get_rng_state()
-            torch.rand((), device="cpu")
-            self._mark = torch.get_rng_state()
+            self._mark = marked(self._true_state, len(self._steps))
+            self._marks[digest(memory(self._mark))] = step
+            torch.set_rng_state(self._mark)
 
     def _undo_nudges(self) -> bool:
         """False if the generator has been set instead. The draws that are due then start from where it was."""
-        if nudged := torch.equal(torch.get_rng_state(), self._mark):
+        present = torch.get_rng_state()
+        if nudged := torch.equal(present, self._mark):
             torch.set_rng_state(self._true_state)
             self._mark = self._true_state
+        elif earlier := self._marks.get(digest(memory(present))):
+            torch.set_rng_state(self._mark)
+            self.pin()
+            torch.set_rng_state(earlier.state_after)  # type: ignore[arg-type]
         elif self._unpinned and self._steps[self._unpinned[0]].state is None:
             self._steps[self._unpinned[0]].state = self._true_state
         return nudged
@@ -149,20 +196,29 @@ class Tape:
             step, real = self._steps[index], self._compute(self._steps[index].reads, index)
             assert step.generator is not None
             step.state = step.generator.get_state() if step.state is None else step.state
-            self._run(step, real)
+            if step.is_divisible():
+                length = step.writes[0].shape.numel()
+                start, _ = draws.widened(length, length, length)
+                step.draw(start, torch.empty(length - start, dtype=step.writes[0].dtype, device="cpu"))
+            else:
+                step.run(real)
+            step.state_after = step.generator.get_state()
         if keep:
             torch.set_rng_state(present)
         self._mark = self._true_state = torch.get_rng_state()
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
     @property
-    def states(self) -> list[Tensor | None]:
+    def states(self) -> list[bytes | None]:
         """What `pin` found. Setting it makes this tape give the values of the one that it came from."""
-        return [step.state for step in self._steps]
+        return [None if step.state is None else bytes(memory(step.state)) for step in self._steps]
 
     @states.setter
-    def states(self, states: list[Tensor | None]) -> None:
+    def states(self, states: list[bytes | None]) -> None:
         for step, state in zip(self._steps, states, strict=True):
-            step.state = state
+            step.state = None if state is None else torch.frombuffer(bytearray(state), dtype=torch.uint8)
         self._unpinned = []
 
     def is_random(self, view: View) -> bool:
@@ -189,12 +245,29 @@ class Tape:
             real = self._compute(views, len(self._steps))
             return [view.on(real) for view in views]
 
+    def read_part(self, view: View, box: Box, out: Tensor) -> bool:
+        """Copies a box of a pinned value into `out`, if that can be done without computing the rest."""
+        step, *others = [self._steps[index] for index in self._needed([view], len(self._steps))]
+        if others or not (step.is_divisible() and view.is_row_major() and view.dtype == step.writes[0].dtype):
+            return False
+        row = view.strides[0]
+        first, last = box[0].start * row, box[0].stop * row
+        start, stop = draws.widened(first, last, view.shape.numel())
+        with without_modes(), _restored(step.generator):
+            fits = (start, stop) == (first, last) and box[1:] == whole_box(view.shape[1:])
+            if fits and out.is_cpu and out.dtype == view.dtype and out.is_contiguous():
+                step.draw(start, out)
+            else:
+                drawn = step.draw(start, torch.empty(stop - start, dtype=view.dtype, device="cpu"))
+                out.copy_(drawn[first - start : last - start].view(-1, *view.shape[1:])[:, *box[1:]])
+        return True
+
     def _needed(self, views: list[View], end: int) -> list[int]:
         """The steps before `end` on which these views' values depend."""
         needed, wanted = set(), [(view.memory, end) for view in views]
         while wanted:
-            memory, before = wanted.pop()
-            for index in reversed(memory.writers):
+            written, before = wanted.pop()
+            for index in reversed(written.writers):
                 if index < before:
                     step = self._steps[index]
                     if index not in needed:
@@ -206,25 +279,23 @@ class Tape:
     def _compute(self, views: list[View], end: int) -> dict[_Memory, torch.UntypedStorage]:
         real: dict[_Memory, torch.UntypedStorage] = {}
         for index in self._needed(views, end):
-            step = self._steps[index]
-            state = step.generator.get_state() if step.generator else None
-            self._run(step, real)
-            if step.generator and state is not None:
-                step.generator.set_state(state)
+            with _restored(self._steps[index].generator):
+                self._steps[index].run(real)
         return real
 
-    @staticmethod
-    def _run(step: _Step, real: dict[_Memory, torch.UntypedStorage]) -> None:
-        args, kwargs = map_only(View, lambda view: view.on(real), step.arguments)
-        if step.generator and step.state is not None:
-            step.generator.set_state(step.state)
-        with torch.no_grad():
-            results = step.function(
-                *args, **({**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs)
-            )
-            for view, result in zip(step.results, leaves(results)):
-                if view is not None:
-                    view.on(real).copy_(result)
+
+@contextlib.contextmanager
+def _restored(generator: torch.Generator | None) -> Iterator[None]:
+    state = generator.get_state() if generator else None
+    try:
+        yield
+    finally:
+        if generator and state is not None:
+            generator.set_state(state)
+
+
+def _is_meta(x: Tensor) -> bool:
+    return x.device.type == "meta" and x.layout is torch.strided
 
 
 def _called_by_shardmesh() -> bool:
@@ -245,38 +316,34 @@ class _Operators(OperatorMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs, name = self._tape, kwargs or {}, operator_name(operator)
-        tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_in(args, kwargs)
         if _called_by_shardmesh() or any(x.device.type == "meta" and not tape.view(x) for x in tensors):
             return operator(*args, **kwargs)
-        random, written = torch.Tag.nondeterministic_seeded in operator.tags, written_arguments(operator, args, kwargs)
-        # `empty(0)` is a placeholder, as in lazy modules.
-        creates = (not tensors and (random or name in _FACTORIES) and args[:1] != ([0],)) or kwargs.get(
-            "device"
-        ) == torch.device("meta")
+        random = torch.Tag.nondeterministic_seeded in operator.tags
+        if name in _FILLS and len(tensors) == 1 and tensors[0].device.type == "meta":
+            # Their meta kernels would change nothing, and some are slow Python that imports the compiler.
+            tape.note(operator, name, (args, kwargs), tensors, [], random)
+            return tensors[0]
+        written = written_arguments(operator, args, kwargs) if tensors else []
+        is_factory = not tensors and (random or name in _FACTORIES) and args[:1] != ([0],)  # `empty(0)`: lazy modules
+        creates = is_factory or kwargs.get("device") == _META
         deferred = (creates or any(map(tape.view, tensors))) and all(map(tape.view, written))
         if deferred and kwargs.get("layout") in (None, torch.strided):
-            meta = map_only(Tensor, lambda x: x if tape.view(x) or not x.ndim else x.to("meta"), (args, kwargs))
+            meta = map_tensors(lambda x: x if tape.view(x) or not x.ndim else x.to("meta"), (args, kwargs))
             if creates or "device" in kwargs:
-                meta[1]["device"], kwargs = torch.device("meta"), {**kwargs, "device": None}
+                meta, kwargs = (meta[0], {**meta[1], "device": _META}), {**kwargs, "device": None}
             try:
                 result = operator(*meta[0], **meta[1])
             except (RuntimeError, NotImplementedError):  # It depends on values, as `item` and `nonzero` do.
                 if written:
                     raise
             else:
-                if all(
-                    x.layout is torch.strided and x.device.type == "meta"
-                    for x in leaves(result)
-                    if isinstance(x, Tensor)
-                ):
-                    tape.note(operator, name, (args, kwargs), written, leaves(result), random)
+                if all(map(_is_meta, results := tensors_in([result], {}))):
+                    tape.note(operator, name, (args, kwargs), written, results, random)
                     return result
-        args, kwargs = map_only(
-            Tensor, lambda x: tape.values([view])[0] if (view := tape.view(x)) else x, (args, kwargs)
-        )
-        if not random:
-            return operator(*args, **kwargs)
-        tape.pin()
+        args, kwargs = map_tensors(lambda x: tape.values([view])[0] if (view := tape.view(x)) else x, (args, kwargs))
+        if random:
+            tape.pin()
         return operator(*args, **kwargs)
 
 
@@ -289,6 +356,8 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs = self._tape, kwargs or {}
+        if function not in _WATCHED:
+            return function(*args, **kwargs)
         view = tape.view(args[0]) if args and isinstance(args[0], Tensor) else None
         if function in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
             kwargs = {**kwargs, "device": "cpu"}

@@ -18,7 +18,7 @@ import torch
 import shardmesh as sm
 from benchmarks import stress
 from shardmesh.comm.channel import Channel
-from shardmesh.comm.transports.shm import shortcut
+from shardmesh.comm.transports.shm import binding, cache
 from tests.comm.test_conformance import data, everyone, same
 
 
@@ -90,13 +90,13 @@ def test_shortcuts_tell_calls_apart(ranks):
 
 
 def test_shortcuts_step_aside_for_another_build_of_pytorch(monkeypatch):
-    assert shortcut._tensor_reader()
+    assert binding._tensor_reader()
     with monkeypatch.context() as patch:
-        patch.setattr(shortcut, "_NDIM_AND_DTYPE", shortcut._DEVICE)
-        assert not shortcut._tensor_reader()
+        patch.setattr(binding, "NDIM_AND_DTYPE", binding.DEVICE)
+        assert not binding._tensor_reader()
     for stranger in (None, 1234, torch.ones(1).__dlpack__()):
         monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", stranger)
-        assert not shortcut._tensor_reader()
+        assert not binding._tensor_reader()
 
 
 def test_a_repeated_call_treats_autograd_as_the_first_did(ranks):
@@ -278,20 +278,33 @@ def test_a_rank_that_others_may_not_inspect():
     assert sm.spawn(run, 3, backend="shm") == [("shm", True)] * 3
 
 
+def test_the_cache_makes_a_file_once_and_trusts_no_damaged_or_foreign_one(tmp_path, monkeypatch):
+    versions = iter([b"first", b"second", b"third", b"fourth", b"fifth"])
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache.tempfile, "tempdir", str(tmp_path))
+    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"first"] * 2
+    os.truncate(kept := tmp_path / "shardmesh" / "code", 18)
+    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"second"] * 2
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(kept))  # No folder can be made under a file.
+    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"third"] * 2
+    (tmp_path / f"shardmesh-{os.geteuid()}").chmod(0o777)
+    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"fourth", b"fifth"]
+
+
 LOCKED_DOWN = """
 mount -t tmpfs -o size=64k tmpfs /dev/shm && mount --bind -o ro "$1" "$1" && mount -t tmpfs -o ro tmpfs "$2" || exit 77
-XDG_CACHE_HOME="$2" NUMBA_DISABLE_JIT=1 exec "$0" -c '
+NUMBA_CACHE_DIR="$2" TMPDIR=/dev/shm NUMBA_DISABLE_JIT=1 exec "$0" -c '
 import os, torch, shardmesh as sm
 assert sm.spawn(lambda world: world.all_reduce(torch.ones(2**24)).min().item(), 2, backend="shm") == [2, 2]
-assert not os.listdir("/dev/shm")'
+assert os.listdir("/dev/shm") == ["shardmesh-0"]'
 """
 
 
-def test_a_tiny_dev_shm_and_nowhere_to_cache(tmp_path):
+def test_a_tiny_dev_shm_and_a_read_only_install(tmp_path):
     command = ["unshare", "--mount", "sh", "-c", LOCKED_DOWN, sys.executable, sm.__path__[0], tmp_path]
     if subprocess.run([*command[:2], "true"], capture_output=True).returncode:
         pytest.skip("needs the privilege to make a mount namespace")
-    assert subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": ""}).returncode == 0
+    assert subprocess.run(command).returncode == 0
 
 
 def _mapped_bytes():

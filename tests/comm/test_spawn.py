@@ -1,5 +1,6 @@
 """`spawn` returns results or the first cause, and leaves nothing behind."""
 
+import atexit
 import ipaddress
 import linecache
 import os
@@ -61,6 +62,18 @@ def test_a_notebook_function_keeps_its_lines_and_its_modules(ranks, monkeypatch)
     with pytest.raises(KeyError) as caught:
         ranks(notebook["work"], 2, backend="shm")
     assert lines[1].strip() in str(caught.value.__cause__)
+
+
+def test_a_rank_ends_as_a_program_does_and_loads_only_what_it_uses(tmp_path):
+    def run(world):
+        os.forgotten = open(tmp_path / f"open {world.rank}", "w")  # noqa: SIM115
+        os.forgotten.write("kept")
+        atexit.register((tmp_path / f"handler {world.rank}").write_text, "kept")
+        sm.world().all_reduce(torch.ones(1))
+        return {"numba", "shardmesh.tensor"} & set(sys.modules)
+
+    assert sm.spawn(run, 2) == [set(), set()]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"] * 4
 
 
 def test_bad_arguments():

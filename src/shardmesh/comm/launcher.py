@@ -28,14 +28,22 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
+def _skip_library_teardown() -> None:
+    """Ends the process once Python has run its exit handlers and closed its files. C++ would take as long again."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        for last_first in (libc._exit, libc.fflush):
+            libc.__cxa_atexit(last_first, None, None)
+
+
 def main(descriptors: list[int], backend: str | None, parent: int, preload: list[str]) -> None:
     ends: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
     control, *connections = ends
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if backend in (None, "shm") and len(connections) > 1 and ShmBackend().is_available():
-        importlib.import_module("shardmesh.comm.transports.shm.transport")  # Compiled or loaded once, for all ranks.
+    if backend in (None, "shm") and len(connections) > 1:
+        ShmBackend().prepare()  # Once, for all ranks.
     for module in preload:
         importlib.import_module(module)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # What a dead rank had started becomes this process's, and so can be found.
@@ -51,6 +59,7 @@ def main(descriptors: list[int], backend: str | None, parent: int, preload: list
             signal.signal(signal.SIGINT, signal.default_int_handler)
             with suppress(EOFError, ConnectionError, KeyboardInterrupt):
                 _serve(rank, connection)
+            _skip_library_teardown()
             return
         ranks[pid] = rank
         connection.close()

@@ -22,6 +22,7 @@ from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
 from shardmesh.comm.pickling import Failure, dumps
 from shardmesh.comm.transports.base import Members
+from shardmesh.comm.transports.shm import ShmBackend
 from shardmesh.comm.transports.simulated import Simulator
 from shardmesh.errors import CommunicationError, PeerLostError
 
@@ -52,6 +53,8 @@ def spawn(
         return _simulate(fn, size, args, config)
     task = pickle_task(fn, args, backend, config)
     with Processes(size, backend) as processes:
+        if backend in (None, "shm") and size > 1:
+            ShmBackend().prepare()  # Any compiling is done while the launcher imports PyTorch.
         return processes.run(task, size)
 
 

@@ -1,10 +1,11 @@
 """Shared memory, for the ranks of one Linux host.
 
 `programs` turns a call into a list of copies and reductions, `engine` runs such a list, and `transport` deals with
-whatever interrupts it. `shortcut` takes a repeated call straight to the engine.
-Numba is imported when the first transport is made.
+whatever interrupts it. `shortcut` takes a repeated call straight to the engine. `compiler` turns those two into machine
+code, once for a machine, and `loader` links it. All of that is imported when the first transport is made.
 """
 
+import importlib
 import platform
 import sys
 
@@ -19,6 +20,11 @@ class ShmBackend:
 
     def is_available(self) -> bool:
         return sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+
+    def prepare(self) -> None:
+        """Loads the compiled code, and compiles it first if no process has."""
+        if self.is_available():
+            importlib.import_module(f"{__name__}.transport")
 
     def create(self, members: Members) -> Transport | None:
         if members.size == 1:

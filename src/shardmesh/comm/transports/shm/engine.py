@@ -36,10 +36,11 @@ SLOT_BYTES = 2**20
 SLOT_STRIDE = SLOT_BYTES + 4096 + 256
 
 # The words of a rank's private state. OPERANDS points to two words for each tensor: its address, and its view or 0.
-(RANK, SIZE, SEGMENT, SLOTS, SOURCES, SPARE, FOLD, STEP, SEQUENCE, RUNNING, PROGRAM, OPERANDS, ROUND, POSTED, FIRST_PUT,
- FIRST_TAKE, STATE_WORDS) = range(17)  # fmt: skip
+(RANK, SIZE, SEGMENT, SLOTS, SOURCES, SPARE, STEP, SEQUENCE, RUNNING, PROGRAM, OPERANDS, ROUND, POSTED, FIRST_PUT,
+ FIRST_TAKE, STATE_WORDS) = range(16)  # fmt: skip
 
-# The words of a program: a header, then the rows to run before each flag, then those to run after.
+# The words of a program: a header, then the rows to run before each flag, then those to run after. A row's
+# ARGUMENT is the rank to get from, or the address of the kernel to reduce with.
 DIGEST, ROUNDS, CHUNK, PUTS, ROWS, HEADER_WORDS = range(6)
 OP, START, LENGTH, SOURCE, SOURCE_OFFSET, TARGET, TARGET_OFFSET, LANE, ARGUMENT, FORWARD, ROW_WORDS = range(11)
 PUT, GET, COPY, REDUCE = range(4)
@@ -57,7 +58,7 @@ _FUTEX_WAIT, _FUTEX_WAKE, _CLOCK_MONOTONIC = 0, 1, 1
 
 @inline
 def _now() -> int:
-    time = scratch(0)
+    time = scratch()
     clock_gettime(_CLOCK_MONOTONIC, time)
     return words(time)[0] * 1_000_000_000 + words(time)[1]
 
@@ -65,7 +66,7 @@ def _now() -> int:
 @inline
 def _ring(bell: int) -> None:
     """Wakes the sleepers. Either this sees a sleeper's mark, or that sleeper sees what was stored before."""
-    fence(0)
+    fence()
     if load_acquire(bell) & 1:
         fetch_add(bell, 1)
         syscall(SYS_FUTEX, bell, _FUTEX_WAKE, 2**31 - 1, 0, 0, 0)
@@ -92,6 +93,19 @@ def _yield(segment: int, now: int) -> None:
 
 
 @inline
+def _nap(bell: int, flags: int, count: int, value: int) -> None:
+    """Sleeps until the flags are reached, or it is time to look for lost peers and signals."""
+    deadline, timeout = _now() + _NAP_NS, scratch()
+    while not _reached(flags, count, value):
+        marked, left = fetch_or(bell, 1) | 1, deadline - _now()
+        fence()
+        if left <= 0 or _reached(flags, count, value):
+            return
+        words(timeout)[0], words(timeout)[1] = 0, left
+        syscall(SYS_FUTEX, bell, _FUTEX_WAIT, marked & 0xFFFFFFFF, timeout, 0, 0)
+
+
+@inline
 def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: int) -> bool:
     """Whether `count` flags reached `value`, within the manner's patience and one nap."""
     start = spins = 0
@@ -113,21 +127,8 @@ def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: i
             if give_way:
                 _yield(segment, now)
         else:
-            pause(0)
+            pause()
     return True
-
-
-@inline
-def _nap(bell: int, flags: int, count: int, value: int) -> None:
-    """Sleeps until the flags are reached, or it is time to look for lost peers and signals."""
-    deadline, timeout = _now() + _NAP_NS, scratch(0)
-    while not _reached(flags, count, value):
-        marked, left = fetch_or(bell, 1) | 1, deadline - _now()
-        fence(0)
-        if left <= 0 or _reached(flags, count, value):
-            return
-        words(timeout)[0], words(timeout)[1] = 0, left
-        syscall(SYS_FUTEX, bell, _FUTEX_WAIT, marked & 0xFFFFFFFF, timeout, 0, 0)
 
 
 @inline
@@ -165,8 +166,9 @@ def _run_rows(address: int, cursor: int, stop: int) -> None:
         if row[OP] == PUT:
             _move(source, read_at, lane + own, nbytes, False)
             continue
-        result = lane + row[ARGUMENT] * 2 * SLOT_STRIDE
-        if row[OP] != GET:
+        if row[OP] == GET:
+            result = lane + row[ARGUMENT] * 2 * SLOT_STRIDE
+        else:
             result = words(source)[0] + read_at
             if words(source)[1]:
                 result = state[SPARE]
@@ -179,11 +181,11 @@ def _run_rows(address: int, cursor: int, stop: int) -> None:
             result, forward = state[SPARE] if words(target)[1] else words(target)[0] + write_at, 0
             if row[FORWARD]:  # The other slot is free: all have raised this step's flag.
                 forward = state[SLOTS] + (~state[STEP] & 1) * SLOT_STRIDE + own + row[FORWARD] + begin - low
-            call(state[FOLD], row[ARGUMENT], result, forward, state[SOURCES], state[SIZE], nbytes)
+            call(row[ARGUMENT], result, forward, state[SOURCES], state[SIZE], nbytes)
         _move(target, write_at, result, nbytes, True)
 
 
-@compiled(3)
+@compiled
 def run(address: int, program_address: int, manner: int) -> int:
     """Starts a program, or goes on with the last one if `program_address` is 0, until it is done or must wait."""
     state = words(address)
@@ -224,13 +226,13 @@ def run(address: int, program_address: int, manner: int) -> int:
     return DONE
 
 
-@compiled(4)
+@compiled
 def await_word(segment: int, address: int, value: int, manner: int) -> int:
     """Whether the word at `address` reached `value`. If so, what was stored before it can be read."""
     return _wait(segment, address, 1, value, manner, -1)
 
 
-@compiled(3)
+@compiled
 def publish(segment: int, address: int, value: int) -> int:
     """Stores a word after everything that was stored before, and wakes the sleepers."""
     store_release(address, value)

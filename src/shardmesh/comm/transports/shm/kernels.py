@@ -1,16 +1,19 @@
-"""The reduction loops, one for each dtype and op, generated as vector code.
+"""The reduction loops, one for each dtype and op, generated as vector code when first needed.
 
 Written as ordinary loops they would not be vectorised when the output is one of the inputs.
 """
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils, types
 
 from shardmesh.comm.calls import ReduceOp
-from shardmesh.comm.transports.shm.native import I8, I32, I64, compiled, pointer, primitive
+from shardmesh.comm.transports.shm import loader
+from shardmesh.comm.transports.shm.native import I8, I32, I64, pointer
 
 _BLOCK = 128
 """Bytes that one iteration takes from each rank."""
@@ -26,19 +29,20 @@ _STORED = {
     torch.int64: I64,
     torch.uint8: I8,
 }
-_OPS = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MAX, ReduceOp.MIN)
-_KERNELS = [(dtype, op) for dtype in _STORED for op in _OPS]
-_KERNELS += [(torch.complex64, ReduceOp.PRODUCT), (torch.complex128, ReduceOp.PRODUCT)]
 
 
+@functools.cache
 def kernel(dtype: torch.dtype, op: ReduceOp) -> int:
-    """The number by which `fold` knows a reduction. Its lowest bit asks for the division of an average."""
-    plain = ReduceOp.SUM if op is ReduceOp.AVG else op
+    """The address of a C function of `(target, second, sources, count, nbytes)`.
+
+    It reduces the `count` runs whose addresses are at `sources` into `target`, and into `second` unless that is 0.
+    """
     if dtype is torch.bool:
-        dtype, plain = torch.uint8, ReduceOp.MAX if op in (ReduceOp.SUM, ReduceOp.MAX) else ReduceOp.MIN
-    elif dtype.is_complex and plain is ReduceOp.SUM:
-        dtype = dtype.to_real()
-    return 2 * _KERNELS.index((dtype, plain)) + (op is ReduceOp.AVG)
+        return kernel(torch.uint8, ReduceOp.MAX if op in (ReduceOp.SUM, ReduceOp.MAX) else ReduceOp.MIN)
+    if dtype.is_complex and op is not ReduceOp.PRODUCT:
+        return kernel(dtype.to_real(), op)
+    name = f"{op}_{str(dtype).removeprefix('torch.')}"
+    return loader.load(name, lambda: [str(_module(name, dtype, op))])(name)
 
 
 def _splat(kind: Any, value: Any, width: int) -> Any:
@@ -70,7 +74,7 @@ def _combine(builder: Any, a: Any, b: Any, dtype: torch.dtype, op: ReduceOp) -> 
         imaginary = builder.fadd(builder.fmul(ar, bi), builder.fmul(ai, br))
         return builder.insert_element(builder.insert_element(a, real, I32(0)), imaginary, I32(1))
     floating = dtype.is_floating_point
-    if op is ReduceOp.SUM:
+    if op in (ReduceOp.SUM, ReduceOp.AVG):
         return builder.fadd(a, b) if floating else builder.add(a, b)
     if op is ReduceOp.PRODUCT:
         return builder.fmul(a, b) if floating else builder.mul(a, b)
@@ -82,15 +86,33 @@ def _combine(builder: Any, a: Any, b: Any, dtype: torch.dtype, op: ReduceOp) -> 
     return builder.select(keep, a, b)
 
 
-def _emit_kernel(builder: Any, dtype: torch.dtype, op: ReduceOp, average: Any, *arguments: Any) -> None:
-    target, second, sources, count, nbytes = arguments
+@contextmanager
+def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+    before = builder.block
+    test, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, end)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    builder.branch(test)
+    builder.position_at_end(end)
+
+
+def _module(name: str, dtype: torch.dtype, op: ReduceOp) -> ir.Module:
+    function = ir.Function(ir.Module(), ir.FunctionType(I64, [I64] * 5), name)
+    builder = ir.IRBuilder(function.append_basic_block())
+    target, second, sources, count, nbytes = function.args
     scalar = _STORED[dtype.to_real() if dtype.is_complex else dtype]
     done = I64(0)
     for step in [dtype.itemsize] if dtype.is_complex else [_BLOCK, dtype.itemsize]:
         width = 2 if dtype.is_complex else step // dtype.itemsize
         vector = ir.VectorType(scalar, width)
         stop = builder.and_(nbytes, I64(-step))
-        with cgutils.for_range_slice(builder, done, stop, I64(step)) as (offset, _):
+        with _loop(builder, done, stop, step) as offset:
 
             def load(rank: Any, offset: Any = offset, vector: Any = vector) -> Any:
                 source = builder.load(builder.gep(pointer(builder, sources), [rank]))
@@ -98,38 +120,20 @@ def _emit_kernel(builder: Any, dtype: torch.dtype, op: ReduceOp, average: Any, *
                     builder, builder.load(pointer(builder, builder.add(source, offset), vector), align=1), dtype
                 )
 
-            total = cgutils.alloca_once_value(builder, _combine(builder, load(I64(0)), load(I64(1)), dtype, op))
-            with cgutils.for_range_slice(builder, I64(2), count, I64(1)) as (rank, _):
+            pair = _combine(builder, load(I64(0)), load(I64(1)), dtype, op)
+            with builder.goto_entry_block():
+                total = builder.alloca(pair.type)
+            builder.store(pair, total)
+            with _loop(builder, I64(2), count, 1) as rank:
                 builder.store(_combine(builder, builder.load(total), load(rank), dtype, op), total)
-            if dtype.is_floating_point and op is ReduceOp.SUM:
-                with builder.if_then(average):
-                    wide = total.type.pointee
-                    first = builder.insert_element(wide(None), builder.sitofp(count, wide.element), I32(0))
-                    divisor = builder.shuffle_vector(first, first, _splat(I32, 0, width))
-                    builder.store(builder.fdiv(builder.load(total), divisor), total)
-            result = _narrow(builder, builder.load(total), dtype)
+            result = builder.load(total)
+            if op is ReduceOp.AVG:
+                first = builder.insert_element(pair.type(None), builder.sitofp(count, pair.type.element), I32(0))
+                result = builder.fdiv(result, builder.shuffle_vector(first, first, _splat(I32, 0, width)))
+            result = _narrow(builder, result, dtype)
             builder.store(result, pointer(builder, builder.add(target, offset), vector), align=1)
             with builder.if_then(builder.icmp_signed("!=", second, I64(0))):
                 builder.store(result, pointer(builder, builder.add(second, offset), vector), align=1)
         done = stop
-
-
-@primitive(types.void)
-def _dispatch(builder: Any, number: Any, *arguments: Any) -> None:
-    end = builder.append_basic_block()
-    average = builder.trunc(number, ir.IntType(1))
-    switch = builder.switch(builder.lshr(number, I64(1)), end)
-    for index, (dtype, op) in enumerate(_KERNELS):
-        block = builder.append_basic_block()
-        switch.add_case(I64(index), block)
-        builder.position_at_end(block)
-        _emit_kernel(builder, dtype, op, average, *arguments)
-        builder.branch(end)
-    builder.position_at_end(end)
-
-
-@compiled(6)
-def fold(number: int, target: int, second: int, sources: int, count: int, nbytes: int) -> int:
-    """Reduces the `count` runs whose addresses are at `sources` into `target`, and into `second` unless that is 0."""
-    _dispatch(number, target, second, sources, count, nbytes)
-    return 0
+    builder.ret(I64(0))
+    return function.module

@@ -8,7 +8,7 @@ and while the receiver keeps up neither makes a system call or touches a fresh p
 import ctypes
 import os
 
-from shardmesh.comm.transports.shm import engine
+from shardmesh.comm.transports.shm import engine, loader
 from shardmesh.comm.transports.shm.segment import Segment
 
 _PLACES = 8
@@ -17,7 +17,7 @@ _WRITTEN, _READ, _ENDS = 0, 8, 16
 COUNTER_BYTES = 8 * (_ENDS + _PLACES)
 _PUNCH_HOLE = 3
 
-_await_word, _publish = engine.await_word.ctypes, engine.publish.ctypes
+_await_word, _publish = map(loader.function, (engine.await_word, engine.publish))
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 

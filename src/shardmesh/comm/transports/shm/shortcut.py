@@ -5,28 +5,8 @@ function that reads them through DLPack's C interface and hashes the whole signa
 signature was validated and planned, its program runs, header check included. Anything else takes the ordinary way.
 """
 
-import ctypes
-import sysconfig
-from array import array
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
-
-import torch
-
-from shardmesh._torch.versions import bump_versions
-from shardmesh.comm.handle import Order
 from shardmesh.comm.transports.shm import engine
-from shardmesh.comm.transports.shm.native import (
-    I32,
-    address_of,
-    c_function,
-    call,
-    compiled,
-    inline,
-    scratch,
-    words,
-)
+from shardmesh.comm.transports.shm.native import I32, c_function, call, compiled, inline, scratch, words
 
 # The words of a context: addresses of data, of C functions and of Python objects.
 (STATE, RUN, READ_TENSOR, LOWEST, NONE, FALSE, INT, TENSOR, PARAMETER, IS_NEG, BUMP_VERSIONS, KNOWN, FALLBACK, FINISH,
@@ -37,9 +17,9 @@ PROGRAM, INPUT_VIEW, OUTPUT_VIEW, INPUT_BYTES, OUTPUT_BYTES, ALIAS, IS_SHORT, AL
 
 # The arguments of `Channel.collective`, the words of a DLTensor, and the word of an object that holds its type.
 _INPUT, _OUTPUT, _ASYNC_OP = 1, 2, 4
-_DATA, _DEVICE, _NDIM_AND_DTYPE, _SHAPE, _STRIDES, _BYTE_OFFSET = range(6)
-_TYPE = 1
-_DL_CPU, _DL_COMPLEX, _METH_FASTCALL = 1, 5, 0x80
+DATA, DEVICE, NDIM_AND_DTYPE, SHAPE, STRIDES, BYTE_OFFSET = range(6)
+TYPE = 1
+DL_CPU, DL_COMPLEX = 1, 5
 
 _vectorcall, _hash, _size = map(c_function, ("PyObject_Vectorcall", "PyObject_Hash", "PyObject_Size"))
 _to_int, _from_int = c_function("PyLong_AsLong"), c_function("PyLong_FromLong")
@@ -50,17 +30,9 @@ _clear_error, _fetch_error, _restore_error = map(c_function, ("PyErr_Clear", "Py
 _release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 
 
-class Shortcut(NamedTuple):
-    address: int
-    """Where its words are."""
-    call: Any
-    owned: object
-    """Whatever the words point to."""
-
-
 @inline
 def _invoke(function: int, count: int, first: int, second: int) -> int:
-    arguments = scratch(0)
+    arguments = scratch()
     words(arguments)[0], words(arguments)[1] = first, second
     return _vectorcall(function, arguments, count, 0)
 
@@ -80,16 +52,16 @@ def _data(context: int, tensor: int, described: int) -> int:
         return 0
     fields = words(described)
     # A view of a freed storage gives its offset as its address, so an address below all mappings is none.
-    usable = fields[_DEVICE] & 0xFFFFFFFF == _DL_CPU and fields[_DATA] >= words(context)[LOWEST]
-    return fields[_DATA] + fields[_BYTE_OFFSET] if usable else 0
+    usable = fields[DEVICE] & 0xFFFFFFFF == DL_CPU and fields[DATA] >= words(context)[LOWEST]
+    return fields[DATA] + fields[BYTE_OFFSET] if usable else 0
 
 
 @inline
 def _mix_tensor(context: int, key: int, tensor: int, data: int) -> int:
     """Stores the tensor's address at `data`: 0 unless it is a plain tensor whose memory holds its values."""
-    own, described = words(context), scratch(0)
+    own, described = words(context), scratch()
     words(data)[0] = 0
-    if words(tensor)[_TYPE] != own[TENSOR] and words(tensor)[_TYPE] != own[PARAMETER]:
+    if words(tensor)[TYPE] != own[TENSOR] and words(tensor)[TYPE] != own[PARAMETER]:
         return key
     negated = _invoke(own[IS_NEG], 1, tensor, 0)
     _drop(negated)
@@ -97,12 +69,12 @@ def _mix_tensor(context: int, key: int, tensor: int, data: int) -> int:
         _clear_error()
         return key
     address, fields = _data(context, tensor, described), words(described)
-    if not address or fields[_NDIM_AND_DTYPE] >> 32 & 0xFF == _DL_COMPLEX:  # DLPack does not show a lazy conjugate.
+    if not address or fields[NDIM_AND_DTYPE] >> 32 & 0xFF == DL_COMPLEX:  # DLPack does not show a lazy conjugate.
         return key
     words(data)[0] = address
-    key = _mix(key, fields[_NDIM_AND_DTYPE])
-    for dim in range(fields[_NDIM_AND_DTYPE] & 0xFFFFFFFF):
-        key = _mix(_mix(key, words(fields[_SHAPE])[dim]), words(fields[_STRIDES])[dim])
+    key = _mix(key, fields[NDIM_AND_DTYPE])
+    for dim in range(fields[NDIM_AND_DTYPE] & 0xFFFFFFFF):
+        key = _mix(_mix(key, words(fields[SHAPE])[dim]), words(fields[STRIDES])[dim])
     return key
 
 
@@ -121,7 +93,7 @@ def _signature(context: int, arguments: int, count: int, operands: int) -> int:
         return 0
     for index in range(count):
         if index != _INPUT and index != _OUTPUT and index != _ASYNC_OP:
-            kind, value = words(given[index])[_TYPE], _hash(given[index])
+            kind, value = words(given[index])[TYPE], _hash(given[index])
             if value == -2 and kind == own[INT]:  # Python gives -1 and -2 one hash.
                 value = _to_int(given[index])
                 _clear_error()
@@ -151,7 +123,7 @@ def _execute(context: int, shortcut: int, operands: int) -> bool:
         thread = _release_gil()
         status = call(own[RUN], own[STATE], program, engine.FOREGROUND)
         _take_gil(thread)
-    error, result = scratch(0), 1
+    error, result = scratch(), 1
     if status != engine.DONE:
         number = _from_int(status)
         result = _invoke(own[FINISH], 2, shortcut, number)
@@ -176,7 +148,7 @@ def _prepare(context: int, plan: int, x: int, out: int, operands: int) -> int:
     if out == words(context)[NONE]:
         out = _invoke(words(plan)[ALLOCATE], 1, x, 0)
         if out:
-            words(operands)[2] = _data(context, out, scratch(0))
+            words(operands)[2] = _data(context, out, scratch())
         return out
     written = _tuple_of(1)
     _keep(out)
@@ -197,9 +169,9 @@ def _is_idle(context: int) -> bool:
     return locked == words(context)[FALSE] and not _size(words(context)[QUEUE])
 
 
-@compiled(3)
-def _collective(owner: int, arguments: int, count: int) -> int:
-    context, operands = _to_int(_tuple_item(owner, 0)), scratch(0)
+@compiled
+def collective(owner: int, arguments: int, count: int) -> int:
+    context, operands = _to_int(_tuple_item(owner, 0)), scratch()
     own, x, out = words(context), words(arguments)[_INPUT], words(arguments)[_OUTPUT]
     shortcut = key = _signature(context, arguments, count, operands)
     if key:
@@ -223,73 +195,6 @@ def _collective(owner: int, arguments: int, count: int) -> int:
     return result
 
 
-@compiled(3)
-def _key(owner: int, arguments: int, count: int) -> int:
-    return _from_int(_signature(_to_int(_tuple_item(owner, 0)), arguments, count, scratch(0)))
-
-
-def _tensor_reader() -> int:
-    """The address of PyTorch's `dltensor_from_py_object_no_sync`, or 0 where shortcuts cannot be used."""
-    if any(map(sysconfig.get_config_var, ("Py_GIL_DISABLED", "Py_DEBUG", "Py_TRACE_REFS"))):
-        return 0
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    try:
-        table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
-        reader = _words(table, 6)[5] if ctypes.c_uint32.from_address(table).value == 1 else 0
-        return reader if reader and _reads_as_assumed(reader) else 0
-    except Exception:  # This build has no such table, or another one.
-        return 0
-
-
-def _words(address: int, count: int) -> list[int]:
-    return list((ctypes.c_int64 * count).from_address(address))
-
-
-def _reads_as_assumed(reader: int) -> bool:
-    """Whether a sample tensor's type, address, dtype, shape and strides lie where the compiled code looks for them."""
-    x, fields = torch.empty(3, 7, dtype=torch.int16, device="cpu")[1:, 2::2], array("q", [0] * 8)
-    if ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(reader)(x, address_of(fields)):
-        return False
-    return (
-        _words(id(x), _TYPE + 1)[_TYPE] == id(torch.Tensor)
-        and fields[_DATA] + fields[_BYTE_OFFSET] == x.data_ptr()
-        and fields[_DEVICE] & 0xFFFFFFFF == _DL_CPU
-        and fields[_NDIM_AND_DTYPE] == 2 | 16 << 40 | 1 << 48
-        and bool(fields[_SHAPE] and fields[_STRIDES])
-        and _words(fields[_SHAPE], 2) + _words(fields[_STRIDES], 2) == [2, 3, 7, 2]
-    )
-
-
-def _lowest_mapping() -> int:
-    with suppress(OSError, ValueError), open("/proc/self/maps", "rb") as maps:
-        return int(maps.readline().split(b"-")[0], 16)
-    return 1
-
-
-_READER, _LOWEST = _tensor_reader(), _lowest_mapping()
-_NAME = array("b", b"collective\0")
-_DEFINITIONS = [array("q", (address_of(_NAME), fn.address, _METH_FASTCALL, 0)) for fn in (_collective, _key)]
-for _definition in (_NAME, *_DEFINITIONS):  # A built-in function reads its definition even as the interpreter ends.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_definition))
-_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-def bind(
-    state: "array[int]",
-    order: Order,
-    known: dict[int, Shortcut],
-    fallback: Callable[..., Any],
-    finish: Callable[[Shortcut, int], None],
-) -> list[Callable[..., Any]] | None:
-    """Two functions of `fallback`'s arguments: one that stands in for it, and one that gives the key into `known`."""
-    if not _READER:
-        return None
-    turn = order.turn
-    objects = (None, False, int, torch.Tensor, torch.nn.Parameter, torch.Tensor.is_neg, bump_versions, known, fallback,
-               finish, turn.locked, turn.acquire, turn.release, order.queue, order.resume)  # fmt: skip
-    context = array("q", (address_of(state), engine.run.address, _READER, _LOWEST, *map(id, objects)))
-    owner = (address_of(context), context, state, objects)
-    return [_builtin(address_of(definition), owner, None) for definition in _DEFINITIONS]
+@compiled
+def key_of(owner: int, arguments: int, count: int) -> int:
+    return _from_int(_signature(_to_int(_tuple_item(owner, 0)), arguments, count, scratch()))

@@ -21,7 +21,7 @@ from shardmesh.comm.packing import HUGE, alias, extent, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport
-from shardmesh.comm.transports.shm import engine, kernels, shortcut, views
+from shardmesh.comm.transports.shm import binding, engine, loader, views
 from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, bytes_at, ring_bytes
 from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.programs import Builder
@@ -33,7 +33,7 @@ _NOTE_BYTES = 4 * _PAGE
 _SHORT = 2**16
 """A call on up to this many bytes keeps the GIL for a moment: getting it back could take far longer than the call."""
 
-_run, _await_word, _publish = engine.run.ctypes, engine.await_word.ctypes, engine.publish.ctypes
+_run, _await_word, _publish = map(loader.function, (engine.run, engine.await_word, engine.publish))
 
 
 def _word(address: int) -> ctypes.c_int64:
@@ -78,7 +78,6 @@ class ShmTransport(Transport):
         state[engine.RANK], state[engine.SIZE] = self.rank, self.size
         state[engine.SEGMENT], state[engine.SLOTS] = segment.address, segment.address + self._layout.slots
         state[engine.SOURCES], state[engine.SPARE] = address_of(self._sources), self._spare.data_ptr()
-        state[engine.FOLD] = kernels.fold.address
 
     @property
     def sequence(self) -> int:
@@ -110,10 +109,10 @@ class ShmTransport(Transport):
         self._move(plan.method, plan.call, inputs, outputs, (*plan.splits, *plan.joins))
 
     def accelerate(self, order: Order, collective: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
-        def finish(known: shortcut.Shortcut, status: int) -> None:
+        def finish(known: binding.Shortcut, status: int) -> None:
             order.adopt(partial(guard, self._finish, known.call, status))
 
-        if (bound := shortcut.bind(self.state, order, self.shortcuts, collective, finish)) is not None:
+        if (bound := binding.bind(self.state, order, self.shortcuts, collective, finish)) is not None:
             collective, self._key = bound
         return collective
 
@@ -130,7 +129,7 @@ class ShmTransport(Transport):
         fields = [address_of(program), *layouts, extent(x), extent(out), alias(plan, self.rank, 0, x, out)]
         words = array("q", (*fields, plan.call.nbytes <= _SHORT, id(allocate)))
         if (segment := self._segment) is not None:
-            self.shortcuts[key] = shortcut.Shortcut(address_of(words), plan.call, (words, allocate, segment))
+            self.shortcuts[key] = binding.Shortcut(address_of(words), plan.call, (words, allocate, segment))
 
     def _program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":
         key = (method, self.members.key)

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -261,3 +263,27 @@ def test_show_draws_the_owners(ranks, capsys):
         ["dim 0 0:3", "rank 0", "rank 1"],
         ["dim 0 3:5", "rank 2", "rank 3"],
     ]
+
+
+UNTOUCHED = """
+import torch, torch.optim._muon as muon
+from torch.optim.optimizer import _foreach_supported_types as types
+
+def hooks():
+    apply = vars(torch.autograd.function._SingleLevelFunction).get("apply")
+    operator = "aten::_has_compatible_shallow_copy_type"
+    kernel = torch._C._dispatch_has_kernel_for_dispatch_key(operator, "PythonTLSSnapshot")
+    return [apply, torch.nn.Parameter.data, muon._zeropower_via_newtonschulz, len(types), kernel]
+
+before = hooks()
+import shardmesh as sm
+sm.init()
+mesh = sm.DeviceMesh()
+assert hooks() == before
+sm.distribute(torch.ones(2), mesh, [sm.Shard(0)])
+assert all(now != then for now, then in zip(hooks(), before))
+"""
+
+
+def test_pytorch_is_left_alone_until_the_first_dtensor():
+    subprocess.run([sys.executable, "-c", UNTOUCHED], check=True)

@@ -22,7 +22,7 @@ class Keeper:
         return NotImplemented
 
     @contextlib.contextmanager
-    def writing(self):
+    def writing(self, *arguments):
         self.writes += 1
         yield
 

@@ -2,12 +2,17 @@
 
 import copy
 import dataclasses
+import functools
+import logging
 import random
+from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import shardmesh as sm
@@ -193,6 +198,89 @@ def test_unusual_arguments_are_compared_too(ranks):
                 model(pack(torch.eye(3) * (1 + world.rank)), one, args=one)
         with pytest.raises(sm.RankMismatchError, match=r"args\[1\]"):
             model(torch.eye(3), np.float32(world.rank))
+
+    ranks(run, 2)
+
+
+class Scoring(nn.Sequential):
+    """Takes its tokens as they are, and its labels from an object."""
+
+    def forward(self, x, labels):
+        return F.cross_entropy(super().forward(x), labels() if callable(labels) else labels.read())
+
+
+class Holder:
+    def __init__(self, held, read=lambda held: held):
+        self.held, self.reader = held, read
+
+    def read(self):
+        return torch.as_tensor(self.reader(self.held))
+
+
+HOLDERS = {
+    "tensor": Holder,
+    "floats": lambda y: Holder(F.one_hot(y, 4).float()),
+    "list": lambda y: Holder(y.tolist()),
+    "array": lambda y: Holder(y.numpy()),
+    "nested": lambda y: Holder([SimpleNamespace(y={"y": y})], lambda held: held[0].y["y"]),
+    "slots": lambda y: Holder(Opaque(y), lambda held: held.x),
+    "deque": lambda y: Holder(deque([y]), lambda held: held[0]),
+    "closure": lambda y: lambda: y,
+    "partial": lambda y: functools.partial(torch.clone, y),
+    "generator": lambda y: Holder((y for _ in range(1)), next),
+}
+
+
+@pytest.mark.parametrize("plan", [{"0": "colwise", "1": "rowwise"}, {"1": "colwise"}], ids=["whole", "split"])
+def test_labels_inside_objects_are_compared(ranks, plan):
+    def run(world):
+        reference = Scoring(nn.Linear(3, 5), nn.Linear(5, 4))
+        model, x = sm.parallelize(copy.deepcopy(reference), world, plan), torch.eye(3)
+        for name, hold in HOLDERS.items():
+            y = torch.tensor([0, 3, 1])
+            close(model(x, hold(y)), reference(x, hold(y)), name)
+            with pytest.raises(sm.RankMismatchError):
+                model(x, hold(y.roll(world.rank)))
+
+    ranks(run, 2)
+
+
+class Caching(nn.Sequential):
+    def forward(self, x, context):
+        context.cache[: len(x)] = x
+        return self[1](self[0](context.cache[: len(x)]) * context.mask)
+
+
+def test_ranks_may_differ_in_floats_that_the_model_does_not_use(ranks):
+    def run(world):
+        reference = Caching(nn.Linear(3, 5), nn.Linear(5, 3))
+        model, x = sm.parallelize(copy.deepcopy(reference), world), torch.eye(3)
+        context = SimpleNamespace(cache=torch.full((9, 3), 1.0 + world.rank), mask=torch.arange(5.0), group=world)
+        context.itself, context.log = context, logging.getLogger(f"rank {world.rank}")
+        close(model(x, context), reference(x, context))
+        context.mask = context.mask + world.rank
+        with pytest.raises(sm.RankMismatchError, match="differs between tensor-parallel ranks"):
+            model(x, context)
+
+    ranks(run, 2)
+
+
+def test_different_targets_outside_the_model_are_an_error(ranks):
+    def run(world):
+        ids, x = models.tokens(0), torch.eye(3)
+        llama = sm.parallelize(models.llama(), world)
+        labels = ids.flatten().roll(world.rank)
+        with pytest.raises(sm.RankMismatchError, match="cross_entropy mixes"):
+            F.cross_entropy(llama(ids).logits.flatten(0, 1), labels)
+        F.cross_entropy(llama(ids).logits.full_tensor().flatten(0, 1), labels).backward()
+        with pytest.raises(sm.RankMismatchError, match="different losses"):
+            llama(ids)
+        explicit = nn.Sequential(sm.ColumnParallelLinear(3, 5, group=world), sm.RowParallelLinear(5, 3, group=world))
+        for model in (explicit, sm.parallelize(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)), world)):
+            F.mse_loss(model(x), x + 1e-6 * world.rank).backward()  # as rounding might
+            F.mse_loss(model(x), x.roll(world.rank, 0)).backward()
+            with pytest.raises(sm.RankMismatchError, match="different losses"):
+                model(x)
 
     ranks(run, 2)
 

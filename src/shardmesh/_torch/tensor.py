@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -36,15 +37,25 @@ HAS_COMPATIBLE_TYPE = torch._has_compatible_shallow_copy_type
 VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
-def wrapping(cls: type[T]) -> Callable[[Tensor, Any], T]:
+def wrapping(cls: type[T], on_first_use: list[Callable[[], None]]) -> Callable[..., T]:
     """Makes the function that wraps a shard. It runs for every result, so it is one frame and uses no keywords."""
-    make, strided = Tensor._make_wrapper_subclass, torch.strided  # type: ignore[attr-defined]
+    strided, lock = torch.strided, threading.Lock()
+
+    def first(*args: Any) -> Any:
+        nonlocal make
+        with lock:
+            while on_first_use:
+                on_first_use.pop(0)()
+        make = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+        return make(*args)
+
+    make: Callable[..., Any] = first
 
     @hide_from_compiler
-    def wrap(local: Tensor, layout: Any) -> T:
+    def wrap(local: Tensor, layout: Any, strides: tuple[int, ...] | None = None) -> T:
         """The DTensor with this shard. Nothing is checked, sent or recorded by autograd."""
         x = make(cls, layout.shape, None, None, None, local.dtype, strided, local.device, False, local.requires_grad)
-        x.__dict__ = {"_local": local, "sharding": layout}
+        x.__dict__ = {"_local": local, "sharding": layout, "_strides": strides}
         return x
 
     return wrap
@@ -66,14 +77,25 @@ def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any
     return _APPLY.__get__(None, function)
 
 
-def intercept_custom_functions(bridge: Callable[..., Any]) -> None:
-    """Makes every `Function.apply` end in `bridge(apply, args, kwargs)`. PyTorch has no hook for that."""
+def intercept_custom_functions(cls: type[Tensor], before: Callable[..., Any], after: Callable[[Any], Any]) -> None:
+    """Makes `Function.apply` look for this subclass, for which PyTorch has no hook.
 
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return bridge(_APPLY.__get__(None, cls), args, kwargs)
+    `before(function, args, kwargs)` may take over a call that is given one, and `after` maps results that hold one.
+    """
+
+    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if type(x) is cls:
+                if (result := before(function, args, kwargs)) is not NotImplemented:
+                    return result
+                break
+        result = _APPLY(function, *args, **kwargs)
+        if type(result) is tuple:
+            return tuple(map(after, result)) if cls in map(type, result) else result
+        return after(result) if type(result) is cls else result
 
     frames = torch._C._dynamo.eval_frame
-    for fn in (apply, bridge):  # The compiler skips these two, but not the Function that they call.
+    for fn in (apply, before, after):  # The compiler skips these, but not the Function that they call.
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(fn.__code__, strategy)
     torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
@@ -117,7 +139,15 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def intercept_orthogonalisation(cls: type[Tensor]) -> None:
+def teach_pytorch(cls: type[Tensor]) -> None:
+    """Lets optimizers, gradient clipping and `.data` handle this subclass."""
+    _optimizer_foreach_types.append(cls)
+    _clipping_foreach_types.append(cls)
+    _intercept_orthogonalisation(cls)
+    _intercept_data_assignment(cls)
+
+
+def _intercept_orthogonalisation(cls: type[Tensor]) -> None:
     """Makes Muon's Newton-Schulz iteration one function to this subclass, and not fifteen matrix products."""
     module = sys.modules.get("torch.optim._muon")
     if (iterate := getattr(module, "_zeropower_via_newtonschulz", None)) is None:
@@ -132,13 +162,7 @@ def intercept_orthogonalisation(cls: type[Tensor]) -> None:
     module._zeropower_via_newtonschulz = orthogonalise  # type: ignore[union-attr]
 
 
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Lets optimizers and gradient clipping choose their foreach path for this subclass."""
-    _optimizer_foreach_types.append(cls)
-    _clipping_foreach_types.append(cls)
-
-
-def intercept_data_assignment(cls: type[Any]) -> None:
+def _intercept_data_assignment(cls: type[Any]) -> None:
     """Guards `plain.data = x` for this subclass, whose null storage PyTorch would adopt, and then crash on.
 
     A parameter takes the values. Any other tensor raises, from the one operator that the assignment calls.

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
@@ -32,6 +33,11 @@ class DeviceMesh:
     # What the layers above remember about this mesh. It lives here, and so is never shared between ranks.
     layouts: weakref.WeakValueDictionary[Any, Any]
     plans: dict[Any, Any]
+    gradients: deque[Any]
+    # Set by tensor parallelism, whose ranks must hold one batch: whether targets of losses, and whether all plain
+    # operands, have yet to prove that they are replicas.
+    doubts_targets = False
+    doubts_operands = False
 
     def __init__(self, shape: Mapping[str, int] | Sequence[int] | int = -1, group: Group | None = None) -> None:
         group = world() if group is None else group
@@ -64,7 +70,7 @@ class DeviceMesh:
         self.ndim, self.size = len(axes), math.prod(self.shape)
         self.coords = tuple(root._grid[root._whole.rank][axis] for axis in axes)
         self.ranks = root._ranks_along(axes)
-        self.layouts = weakref.WeakValueDictionary()
+        self.layouts, self.gradients = weakref.WeakValueDictionary(), deque(maxlen=256)
         self._lines = tuple(root._ranks_along((axis,)) for axis in axes)
         root._meshes[axes] = self
 
@@ -121,6 +127,11 @@ class DeviceMesh:
         """Declares that ranks along these axes hold different batches, so plain tensors there are no replicas."""
         self._root._data_parallel.update(self._axes)
         self.plans.clear()
+
+    def doubt_operands(self, doubts: bool) -> None:
+        if doubts != self.doubts_operands:
+            self.doubts_operands = doubts
+            self.plans.clear()
 
     @property
     def data_parallel_axes(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Telling whether ranks hold the same plain tensor."""
+"""Telling whether ranks hold the same plain tensor, or the same gradient of one."""
 
 import ctypes
 
@@ -6,8 +6,18 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shardmesh.comm import Group
+from shardmesh._torch.autograd import in_transform
 from shardmesh.errors import RankMismatchError
+from shardmesh.layout import DeviceMesh
+
+_DATA_PARALLEL = (
+    "These ranks have different batches and only a part of each weight. Use the weight inside the model's forward, "
+    "or take the whole of it with weight.full_tensor()."
+)
+SAME_BATCH = (
+    "They compute one result together, so give them the same batch: pick it by the data-parallel coordinate, "
+    'as in mesh["dp"].coords[0], and not by the world rank.'
+)
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -23,19 +33,53 @@ def checksum(tensor: Tensor) -> Tensor:
     return weights.bitwise_xor_(weights >> 29).bitwise_or_(1).mul_(words).sum()
 
 
-def require_same_operand(tensor: Tensor, group: Group, name: str) -> None:
-    """Raises on every rank unless the data-parallel ranks of `group` pass the same `tensor` to the function `name`."""
-    if tensor.is_meta:
+def watch_gradient(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    """For a value that goes on into a loss, which tensor-parallel ranks must share. See `take_gradients`."""
+
+    def hook(gradient: Tensor | None) -> None:
+        if gradient is not None and not in_transform():
+            arriving = _sketch(gradient.detach().to_dense()).to("cpu", non_blocking=gradient.is_cuda)
+            arrival = torch.cuda.current_stream(gradient.device).record_event() if gradient.is_cuda else None
+            mesh.gradients.append((arriving, arrival))
+
+    if whole.grad_fn is not None and whole.ndim and whole.numel() and not (whole.is_nested or whole.is_meta):
+        whole.register_hook(hook)
+    return whole
+
+
+def take_gradients(mesh: DeviceMesh) -> list[float]:
+    """A number that stands for the watched gradients since the last call, and how far rounding may have moved it."""
+    total = torch.zeros(2, dtype=torch.float32, device="cpu")
+    while mesh.gradients:
+        sketch, arrival = mesh.gradients.popleft()
+        if arrival is not None:
+            arrival.synchronize()
+        total += sketch
+    return total.tolist()
+
+
+def _sketch(gradient: Tensor) -> Tensor:
+    """A projection on a fixed direction, and its tolerance. A GPU's atomics would change a checksum."""
+    values = torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
+    rows = values.reshape(-1, values.shape[-1]).float()
+    down, across = (torch.arange(1, n + 1, device=rows.device).float().pow(1.5).cos() for n in rows.shape)
+    with torch.autocast(rows.device.type, enabled=False):
+        return torch.stack([down @ (rows @ across), rows.norm() * (2e-2 if values.itemsize < 4 else 1e-3)])
+
+
+def require_same_operand(tensor: Tensor, mesh: DeviceMesh, name: str) -> None:
+    """Raises on every rank unless a plain operand of the function `name` is the replica that it is taken for."""
+    group = mesh.group(*mesh.data_parallel_axes)
+    if tensor.is_meta or group.size == 1:
         return
     mine = (list(tensor.shape), int(checksum(tensor)))
     seen = group.all_gather_object(mine, label=f"plain operand of {name}")
     differing = [group.ranks[rank] for rank, theirs in enumerate(seen) if theirs != seen[0]]
     if differing:
+        kind, remedy = ("data", _DATA_PARALLEL) if mesh.data_parallel_axes else ("tensor", SAME_BATCH)
         raise RankMismatchError(
-            f"{name} mixes a DTensor with a plain tensor of shape {mine[0]} that differs between data-parallel "
-            f"ranks: ranks {differing} do not hold what rank {group.ranks[0]} holds.\n"
-            "These ranks have different batches and only a part of each weight. Use the weight inside the model's "
-            "forward, or take the whole of it with weight.full_tensor().",
+            f"{name} mixes a DTensor with a plain tensor of shape {mine[0]} that differs between {kind}-parallel "
+            f"ranks: ranks {differing} do not hold what rank {group.ranks[0]} holds.\n{remedy}",
             expected=seen[0],
             actual=seen[group.ranks.index(differing[0])],
             rank=group.ranks[group.rank],

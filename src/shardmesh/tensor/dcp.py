@@ -9,7 +9,7 @@ from torch import Tensor
 
 def _pieces(x: Any) -> dict[torch.Size, Tensor]:
     """This rank's boxes, by their corners. A tensor with no elements has one too, or its name would not be saved."""
-    if x.sharding.gradient is not x.sharding:
+    if x.sharding.is_partial:
         raise TypeError(f"{x!r} has a reduction pending, so its shards are not its value. Pass x.reduced().")
     local = x._local.detach()
     if not x.numel():

@@ -103,7 +103,7 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
                 break
         else:
             result = plan.kernel(*shards, **named) if named else plan.kernel(*shards)
-            return updated(args[0]) if plan.updates else wrap(result, layout)
+            return updated(args[0]) if plan.updates else wrap(result, layout, plan.strides)
     if type(plan) is Composite:
         return plan.run(*args, **kwargs) if kwargs else plan.run(*args)
     return plan.run(args, kwargs, shards, named)
@@ -293,10 +293,7 @@ def _with_keepers(result: Any, operands: Args) -> Any:
 
 
 def twin(x: DTensor) -> DTensor:
-    other = wrap(x._local, x.sharding)
-    if x._strides is not None:
-        other._strides = x._strides
-    return other
+    return wrap(x._local, x.sharding, x._strides)
 
 
 def takes_kept(handler: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, final
 
@@ -19,6 +19,7 @@ from shardmesh._torch import tensor as private
 from shardmesh._torch.tensor import is_alias
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate
 from shardmesh.tensor import dcp
+from shardmesh.tensor.checksum import watch_gradient
 from shardmesh.tensor.keeper import Keeper
 from shardmesh.tensor.partials import enter_partial, leave_partial
 from shardmesh.tensor.routes import Route, route, share
@@ -95,6 +96,8 @@ class DTensor(Tensor):
         """A plain copy of the whole value, on every rank."""
         mesh = self.sharding.mesh
         whole = self._moved(self.sharding.replicated, "full_tensor")
+        if mesh.doubts_targets:
+            watch_gradient(whole, mesh)
         return average_gradient(whole, mesh, "full_tensor") if whole.requires_grad else whole
 
     @_intercepted
@@ -260,16 +263,16 @@ class DTensor(Tensor):
         )
 
 
-for _name in ("dtype", "device", "layout", "itemsize", "is_leaf", "grad_fn", "retains_grad", "is_nested", "is_sparse"):
+_SHARDS_FACTS = """
+    dtype device layout itemsize is_leaf grad_fn retains_grad is_nested is_sparse is_quantized is_cpu is_cuda is_meta
+"""
+for _name in _SHARDS_FACTS.split():
     setattr(DTensor, _name, property(attrgetter(f"_local.{_name}")))
-for _name in ("is_cpu", "is_cuda", "is_meta", "is_quantized"):
-    setattr(DTensor, _name, property(attrgetter(f"_local.{_name}")))
-private.allow_foreach(DTensor)
-private.intercept_orthogonalisation(DTensor)
-private.intercept_data_assignment(DTensor)
 
 
-wrap: Callable[[Tensor, Layout], DTensor] = private.wrapping(DTensor)
+# What is done to PyTorch as a whole. It waits for the first DTensor, so a program that makes none is left alone.
+on_first_use: list[Callable[[], None]] = [lambda: private.teach_pytorch(DTensor)]
+wrap: Callable[..., DTensor] = private.wrapping(DTensor, on_first_use)
 
 
 def mirror(x: DTensor) -> DTensor:
@@ -297,6 +300,11 @@ def shard_as(value: Tensor, layout: Layout, label: str) -> Tensor:
     return route(value.sharding.on(mesh), layout.on(mesh))(value._local, label)
 
 
+def shards_of(values: Iterable[Any]) -> list[Any]:
+    """These values with the shard in place of each DTensor."""
+    return [x._local if type(x) is DTensor else x for x in values]
+
+
 def average_gradient(local: Tensor, mesh: DeviceMesh, label: str) -> Tensor:
     """For a value that goes on into each data-parallel rank's own loss. Those losses are averaged."""
     axes = mesh.data_parallel_axes
@@ -305,8 +313,9 @@ def average_gradient(local: Tensor, mesh: DeviceMesh, label: str) -> Tensor:
 
 def seed_for(gradient: Tensor, layout: Layout) -> Tensor:
     """What autograd needs as the gradient of a shard under `layout`."""
-    # Going the way that a gradient would keeps second derivatives right where `layout` is partial.
-    return route(layout, layout.gradient).reverse(shard_as(gradient, layout.gradient, "gradient"), "gradient")
+    local = shard_as(gradient, layout.gradient, "gradient")
+    # Going the way that a gradient would keeps second derivatives right.
+    return route(layout, layout.gradient).reverse(local, "gradient") if layout.is_partial else local
 
 
 def as_gradient(local: Tensor, layout: Layout) -> DTensor:

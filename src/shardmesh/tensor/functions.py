@@ -1,6 +1,5 @@
 """Custom `autograd.Function`s, which skip `__torch_function__`. They take the fallback: their operands are gathered."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,22 +25,16 @@ class _Unwrap(torch.autograd.Function):
         return as_gradient(grad, ctx.layout)
 
 
-def bridged(apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs in place of every Function's `apply`."""
-    for x in args:
-        # A keeper passes its tensors to a Function of its own, and feeds their gradients to the shards itself.
-        if type(x) is DTensor and not is_managed(x):
-            return planned(new_op(apply.__self__.apply), args, kwargs)  # type: ignore[attr-defined]
-    result = apply(*args, **kwargs)
-    # It may have reached DTensors in some other way, as reentrant checkpointing reaches a module's weights.
-    if type(result) is DTensor:
-        return _with_history(result)
-    if type(result) is tuple and DTensor in map(type, result):
-        return tuple(_with_history(y) if type(y) is DTensor else y for y in result)
-    return result
+def gathering(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs a Function that was given a DTensor, or returns NotImplemented to let it run as it is."""
+    # A keeper passes its tensors to a Function of its own, and feeds their gradients to the shards itself.
+    if any(type(x) is DTensor and not is_managed(x) for x in (*args, *kwargs.values())):
+        return planned(new_op(function.apply), args, kwargs)
+    return NotImplemented
 
 
-def _with_history(y: DTensor) -> DTensor:
-    if on_wrapper(Tensor.grad_fn.__get__, y) is None:  # type: ignore[union-attr]
+def with_history(y: Any) -> Any:
+    """For a Function that reached DTensors in some other way, as reentrant checkpointing reaches a module's weights."""
+    if type(y) is not DTensor or on_wrapper(Tensor.grad_fn.__get__, y) is None:  # type: ignore[union-attr]
         return y
     return wrap(apply_directly(_Unwrap)(y), y.sharding)

@@ -70,7 +70,7 @@ class Plan:
         solution: Solution,
     ) -> None:
         self.kernel, self.name, self.mesh, self.solution = solution.kernel or func, name, mesh, solution
-        self.operands, self.written, self.results = operands, written, solution.results
+        self.operands, self.written, self.results, self.strides = operands, written, solution.results, solution.strides
         self.targets = {x: solution.targets.get(x) or x.layout.replicated for x in operands}
         placements = solution.results[0].placements if solution.results else solution.placements
         varying = [axis for axis, p in enumerate(placements) if not p.is_replicate()]
@@ -85,6 +85,8 @@ class Plan:
         # Data-parallel ranks hold different batches, so there a plain tensor is a replica only if it proves to be.
         plain = [x for x in operands if x.plain] if mesh.data_parallel_axes else []
         self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
+        if mesh.doubts_operands and not plain:
+            self.checked = [x for x in operands if x.plain and x not in written]
         self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
         self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
         # Whether it may hold on to an operand or rebind one, and so must not be given kept tensors themselves.
@@ -115,16 +117,13 @@ class Plan:
             self.results = self.results or [self.layout_of(y) for y in result]
             return type(result)([wrap(self.trim(y, layout), layout) for y, layout in zip(result, self.results)])
         self.results = self.results or [self.layout_of(result)]
-        if self.fixed and self.bare and not self.solution.strides:
+        if self.fixed and self.bare:
             self.direct = self.results[0]
-        result = wrap(self.trim(result, self.results[0]) if self.pads else result, self.results[0])
-        result._strides = self.solution.strides
-        return result
+        return wrap(self.trim(result, self.results[0]), self.results[0], self.strides)
 
     def prepare(self, shards: list[Any], named: Kwargs) -> None:
         for x in self.checked:
-            group = self.mesh.group(*self.mesh.data_parallel_axes)
-            require_same_operand(get(shards, named, x.slot), group, self.name)
+            require_same_operand(get(shards, named, x.slot), self.mesh, self.name)
         done: dict[Any, tuple[Tensor, Tensor]] = {}
         for x, way in self.moves:
             local = get(shards, named, x.slot)
@@ -193,13 +192,11 @@ class ViewPlan(Plan):
                 result = result.clone(memory_format=torch.contiguous_format)
             elif result is source and self.results[0] is x.sharding:
                 return x
-            view = wrap(result, self.results[0])
-            view._strides = outcome[0]
-            return view
+            return wrap(result, self.results[0], outcome[0])
         keeper = Snapshot(x, source, self.targets[self.operands[0]]) if copied and not copies else None
-        views = tuple(map(wrap, [result] if single else result, self.results))
-        for view, view_strides in zip(views, outcome):
-            view._keeper, view._strides = keeper, view_strides
+        views = tuple(map(wrap, [result] if single else result, self.results, outcome))
+        for view in views:
+            view._keeper = keeper
         return views[0] if single else views
 
     def predict(self, x: DTensor, strides: tuple[int, ...] | None) -> tuple[list[Any], bool | None]:

@@ -24,7 +24,7 @@ def _registered(parent: nn.Module, name: str, child: Any) -> None:
     if name == "lora_dropout":
         mark(parent, child)
     elif isinstance(layer := vars(parent).get("_split_layer"), Forward):
-        replicas.check_call(layer.mesh.group(), "adding LoRA", {"layer": layer.name}, replicas.device_of(layer.module))
+        replicas.check_call(layer.mesh, "adding LoRA", {"layer": layer.name}, replicas.device_of(layer.module))
 
 
 def mark(wrapper: nn.Module, dropouts: Any) -> None:

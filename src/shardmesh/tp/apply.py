@@ -39,7 +39,7 @@ def parallelize(
     }
     facts |= {f"{name} style": style for name, style in decided.layers.items()}
     replicas.require_same(mesh.group(), "parallelize", facts)
-    replicas.check_call(mesh.group(), "parallelize", {}, replicas.device_of(model))
+    replicas.check_call(mesh, "parallelize", {}, replicas.device_of(model))
 
     for name, parameter in parameters.items():
         if name in decided.placements:

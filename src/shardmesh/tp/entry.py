@@ -1,14 +1,15 @@
 """The way into and out of a parallelized model: its `forward` and its `generate`."""
 
 import functools
-from collections.abc import MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardmesh._nested import map_tensors
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.layout import DeviceMesh
+from shardmesh.tensor.checksum import watch_gradient
 from shardmesh.tp import adapters, replicas
 from shardmesh.tp.forwards import Forward, thread
 
@@ -36,32 +37,40 @@ class Entry(Forward):
         self.registrations = -1
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer = thread.checked
-        if outer is not self.mesh and self.agree(args, kwargs):
-            thread.checked = self.mesh
+        mesh, outer = self.mesh, thread.checked
+        if outer is mesh:
+            return map_tensors(self._leave, self.own(*args, **kwargs))
+        verdict = self.agree(args, kwargs)
+        # If the batch is hidden from us, or may differ, the layers check their own inputs.
+        if verdict.found and not verdict.doubtful:
+            thread.checked, mesh.doubts_targets = mesh, False
         try:
             result = self.own(*args, **kwargs)
         finally:
-            thread.checked = outer
-        if isinstance(result, MutableMapping):  # transformers' outputs
-            for key, value in list(result.items()):
-                if (changed := map_tensors(self._leave, value)) is not value:
-                    result[key] = changed
-            return result
-        return map_tensors(self._leave, result)
+            thread.checked, mesh.doubts_targets = outer, True
+        return self._finish(result, verdict.doubtful)
 
     @hide_from_compiler
-    def agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the batch was compared. If it is hidden from us, even in part, the layers must check."""
+    def agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> replicas.Verdict:
         count, training = _registrations().count, self.module.training
         inputs = {f"args[{index}]": x for index, x in enumerate(args)} | kwargs | {"model.training": training}
-        group, device = self.mesh.group(), replicas.device_of(self.module)
-        found, grown = replicas.check_call(group, self.name, inputs, device, training, count != self.registrations)
-        if grown:
+        device = replicas.device_of(self.module)
+        verdict = replicas.check_call(self.mesh, self.name, inputs, device, training, count != self.registrations)
+        self.mesh.doubt_operands(verdict.doubtful)
+        if verdict.flagged:
             replicas.equalise(self.module, self.mesh)
             adapters.adopt(self.module, self.mesh)
             self.registrations = count
-        return found
+        return verdict
+
+    @hide_from_compiler
+    def _finish(self, result: Any, doubtful: bool) -> Any:
+        result = map_tensors(self._leave, result)
+        if doubtful:
+            replicas.check_call(self.mesh, self.name, {"result": result}, replicas.device_of(self.module))
+        if torch.is_grad_enabled():
+            map_tensors(lambda y: watch_gradient(y, self.mesh) if type(y) is Tensor else y, result)
+        return result
 
     @hide_from_compiler
     def _leave(self, x: Any) -> Tensor:

@@ -4,27 +4,25 @@ Each can run the module's own code on DTensors, which is right for any subclass 
 work on the shards directly, so that projections of one input can share the all-reduce of its gradient.
 """
 
-import functools
 import inspect
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
+from shardmesh._forward import StandIn
+from shardmesh._torch.autograd import in_backward
 from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
 from shardmesh.tensor import DTensor, shard_as, wrap
-from shardmesh.tensor.routes import Route, route, share
+from shardmesh.tensor.checksum import watch_gradient
+from shardmesh.tensor.routes import Route, remember, route, share
 from shardmesh.tp import modules, replicas
-
-_autograd = ModuleTracker()
 
 
 class _Shared:
@@ -50,17 +48,15 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class Forward:
-    """An instance attribute that stands in for a method of `module`, and follows it through `copy.deepcopy`."""
+class Forward(StandIn):
+    """Stands in for a method of a split module, and follows it through `copy.deepcopy`."""
 
-    module: Any
     alone = False  # whether it last ran outside a model that had checked the inputs
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, method: str = "forward") -> None:
-        self.module, self.mesh, self.name = module, mesh, name or type(module).__name__
-        self.own: Callable[..., Any] = getattr(module, method)
-        functools.update_wrapper(self, self.own, updated=())  # type: ignore[arg-type]  # generate reads the signature
-        setattr(module, method, self)
+        super().__init__(module, method)
+        self.mesh, self.name = mesh, name or type(module).__name__
+        mesh.doubts_targets = True
 
     @hide_from_compiler
     def check(self, x: Any, weight: Tensor) -> None:
@@ -71,9 +67,13 @@ class Forward:
         if thread.checked is self.mesh:
             self.alone = False
             return
-        self.alone = self.alone or not _autograd.is_bw
+        self.alone = self.alone or not in_backward()
         if self.alone and not isinstance(x, DTensor):
-            replicas.check_call(self.mesh.group(), self.name, {"input": x}, weight.device)
+            replicas.check_call(self.mesh, self.name, {"input": x}, weight.device)
+
+    def handed_out(self, y: Any) -> Any:
+        """A layer's whole result. Outside a model, the next check compares its gradient, and so the ranks' losses."""
+        return watch_gradient(y, self.mesh) if self.alone and type(y) is Tensor else y
 
     def is_local(self, x: Any) -> bool:
         """Whether `x` is a DTensor whose shard can be used as it is. One that FSDP has yet to gather is not."""
@@ -83,6 +83,11 @@ class Forward:
         if self.is_local(x):
             return shard_as(x, x.sharding.replicated, self.name)
         return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def sharing(mesh: DeviceMesh) -> Route:
+    """The route that hands a plain tensor to work that differs between ranks."""
+    return mesh.plans.get((sharing, id(mesh))) or remember(mesh, (sharing, id(mesh)), Route([share(mesh.group())]))
 
 
 def by_sequence(mesh: DeviceMesh, shape: torch.Size) -> Layout | None:
@@ -140,7 +145,7 @@ class Column(_Linear):
             y = wrap(local, self.result)
         else:
             y = self.own(*args, **kwargs)
-        return self.whole(y) if self.gather else y
+        return self.handed_out(self.whole(y)) if self.gather else y
 
     def _shared(self, x: Any) -> Tensor:
         """All of `x`, with its gradient summed over the ranks: once, however many layers in a row ask for it."""
@@ -155,7 +160,7 @@ class Column(_Linear):
             recent.remove(known)
         # A layer that asks again has begun another pass, and `x` may have been written in a way that leaves no trace.
         if known is None or known.state != state or id(self) in known.readers or local.is_inference():
-            way = Route([share(self.mesh.group())]) if plain else route(x.sharding, x.sharding.replicated, (0,))
+            way = sharing(self.mesh) if plain else route(x.sharding, x.sharding.replicated, (0,))
             known = _Shared(x, state, way(local, self.name))
         known.readers.add(id(self))
         recent.append(known)
@@ -184,11 +189,11 @@ class Row(_Linear):
             error.add_note("A row layer takes a plain tensor as whole. For a shard, pass a DTensor: see sm.local_map.")
             raise
         if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
-            return self.whole(self.own(*args, **kwargs))
+            return self.handed_out(self.whole(self.own(*args, **kwargs)))
         y = self.reduce(linear(shard_as(x, self.source, self.name), self.matrix(weight)), self.name)
         if self.result is not None:
             y = wrap(y, self.result)
-        return y if bias is None else y + bias.to(y.dtype)  # under autocast, the two dtypes differ
+        return self.handed_out(y if bias is None else y + bias.to(y.dtype))  # under autocast, the two dtypes differ
 
 
 class Embedding(Forward):
@@ -197,7 +202,7 @@ class Embedding(Forward):
     @hide_from_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.check(_first(args, kwargs), self.module.weight)
-        return self.whole(self.own(*args, **kwargs))
+        return self.handed_out(self.whole(self.own(*args, **kwargs)))
 
 
 class Sequence(Forward):
@@ -231,7 +236,7 @@ class Experts(Forward):
         counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]
         start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
         rows, slots = ((chosen >= start) & (chosen < start + count)).nonzero(as_tuple=True)
-        shared = Route([share(self.mesh.group())])
+        shared = sharing(self.mesh)
         mine, scores = shared(tokens, self.name)[rows], shared(scores, f"{self.name} scores")[rows, slots, None]
         if len(rows):
             part = object.__new__(self.cls)

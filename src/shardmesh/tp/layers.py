@@ -85,7 +85,7 @@ def _shard(dim: int, features: int, heads: int | None, mesh: DeviceMesh) -> Shar
 
 def _place(layer: nn.Module, mesh: DeviceMesh, **shards: Shard) -> None:
     label = type(layer).__name__
-    replicas.check_call(mesh.group(), label, {"layer": layer.extra_repr()}, replicas.device_of(layer))
+    replicas.check_call(mesh, label, {"layer": layer.extra_repr()}, replicas.device_of(layer))
     for name, parameter in layer.named_parameters():
         if name in shards:
             split(parameter, mesh, shards[name])

@@ -1,9 +1,10 @@
 """Keeps what is not split equal on the ranks of a group: inputs, random state, and replicated weights."""
 
-import dataclasses
+import math
 import pickle
-from collections.abc import Iterator, Mapping
-from typing import Any
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,43 +15,57 @@ from shardmesh._random import random_state, set_random_state
 from shardmesh.comm import Group, RankLocal
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh
-from shardmesh.tensor import DTensor, checksum
+from shardmesh.tensor import DTensor
+from shardmesh.tensor.checksum import SAME_BATCH, checksum, take_gradients
+from shardmesh.tp.arguments import is_readable, leaves
 
 # Checksums of GPU inputs on their way to the host: (arrival, checksums by rank, group, label, arguments).
 _pending: RankLocal[list[tuple[Any, Tensor, Group, str, list[str]]]] = RankLocal(list)
-# Stands for an object that holds tensors. They may be a batch, or scratch memory that differs between ranks.
-_HIDDEN = object()
+# What each rank says of a call: a hash of its inputs; one of what is loose in them, above two flags; one of its random
+# state; and the number and slack that stand for the gradients of its earlier results.
+_REPORT = struct.Struct("<QIIff")
+
+
+class Verdict(NamedTuple):
+    # Whether there were tensors to compare.
+    found: bool
+    # Whether the ranks differ, or may differ, in what is loose. Whatever the model makes of it must then be compared.
+    doubtful: bool
+    # Whether any rank set `flag`.
+    flagged: bool
 
 
 def check_call(
-    group: Group, label: str, inputs: Mapping[str, Any], device: torch.device, python: bool = False, flag: bool = False
-) -> tuple[bool, bool]:
+    mesh: DeviceMesh,
+    label: str,
+    inputs: Mapping[str, Any],
+    device: torch.device,
+    python: bool = False,
+    flag: bool = False,
+) -> Verdict:
     """Raises unless all ranks have the same `inputs`, and gives them the first rank's random state.
 
     It takes one small exchange. `python` includes the generators of `random` and NumPy.
-    Returns whether there were tensors and all of them were compared, and whether any rank set `flag`.
     """
     settle()
-    texts, remote, found, hidden = {}, {}, False, False
-    for name, value in _leaves("", inputs):
-        if value is _HIDDEN:
-            hidden = True
-            continue
-        if not isinstance(value, Tensor):
-            texts[name] = repr(value)
-            continue
-        found = True
-        texts[name] = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        if value.is_cuda and _is_readable(value):
+    texts, loose, remote, found, unread = {}, {}, {}, False, False
+    for name, value, is_loose in leaves(inputs):
+        found, unread = found or isinstance(value, Tensor), unread or value is None
+        later = isinstance(value, Tensor) and value.is_cuda and is_readable(value) and not is_loose
+        (loose if is_loose else texts)[name] = _text(value, later)
+        if later:
             remote[name] = value
-        elif _is_readable(value):
-            texts[name] += f" with checksum {int(checksum(value)):016x}"
-    gpus = [device] if device.type == "cuda" else []
+    group, gpus = mesh.group(), [device] if device.type == "cuda" else []
     state = random_state(gpus, python)
-    mine = [_hash(repr(sorted(texts.items())).encode()), _hash_state(state), flag + 2 * hidden]
-    hashes, states, flags = zip(*group.all_gather(torch.tensor([mine], device="cpu"), label=label).tolist())
-    if len(set(hashes)) > 1:
+    hashes = _hash_texts(texts), _hash_texts(loose) % 2**30 << 2 | unread << 1 | flag, _hash_state(state) % 2**32
+    mine = torch.frombuffer(bytearray(_REPORT.pack(*hashes, *take_gradients(mesh))), dtype=torch.uint8)
+    reports = group.all_gather(mine, label=label).numpy().tobytes()
+    firm, unsure, states, numbers, slacks = zip(*_REPORT.iter_unpack(reports))
+    if len(set(firm)) > 1:
         raise _different(group, label, group.all_gather_object(texts, label=label))
+    if math.isfinite(sum(numbers + slacks)) and max(numbers) - min(numbers) > max(slacks):
+        seen = [{"gradient of the result": f"about {number:.6g} along a fixed direction"} for number in numbers]
+        raise _different(group, f"the backward before {label}", seen, "losses")
     if len(set(states)) > 1:
         set_random_state(group.broadcast_object(state, label="random state"), gpus)
     if remote:
@@ -58,7 +73,17 @@ def check_call(
         sums = group.all_gather(torch.stack([checksum(remote[name]) for name in names])[None], label=label)
         arriving = sums.to("cpu", non_blocking=True)
         _pending.get().append((torch.cuda.current_stream(sums.device).record_event(), arriving, group, label, names))
-    return found and max(flags) < 2, any(bits % 2 for bits in flags)
+    doubtful = any(bits & 2 or bits >> 2 != unsure[0] >> 2 for bits in unsure)
+    return Verdict(found, doubtful, any(bits & 1 for bits in unsure))
+
+
+def _text(value: Any, later: bool) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{value.dtype}{list(value.shape)} with checksum {_hash(value.tobytes()):016x}"
+    if not isinstance(value, Tensor):
+        return repr(value)
+    text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return f"{text} with checksum {int(checksum(value)):016x}" if is_readable(value) and not later else text
 
 
 def settle(*_: object) -> None:
@@ -90,7 +115,7 @@ def equalise(model: nn.Module, mesh: DeviceMesh) -> None:
         if isinstance(tensor, DTensor) and set(mesh.ranks) <= set(tensor.mesh.ranks):
             continue
         local = tensor._local if isinstance(tensor, DTensor) else tensor
-        if not nn.parameter.is_lazy(local) and _is_readable(local):
+        if not nn.parameter.is_lazy(local) and is_readable(local):
             tensors[name] = tensor, local
     require_same(group, type(model).__name__, {name: f"shape {list(x.shape)}" for name, (x, _) in tensors.items()})
     sums = {name: int(checksum(local)) for name, (_, local) in tensors.items()}
@@ -111,49 +136,8 @@ def equalise(model: nn.Module, mesh: DeviceMesh) -> None:
             tensor.copy_(first) if tensor.is_contiguous() else tensor.set_(first.clone())
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    plain = not isinstance(tensor, DTensor) and tensor.layout is torch.strided
-    return plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors, arrays, numbers and strings in `value`. Other objects, such as a streamer, may differ."""
-    if isinstance(value, Tensor) and not isinstance(value, DTensor) and not value.is_meta and not _is_readable(value):
-        yield from _leaves(name, _dense_parts(value.detach()))
-    elif isinstance(value, Tensor | int | float | complex | str | bytes | range):
-        yield name, value
-    elif isinstance(value, np.ndarray | np.generic):
-        if value.dtype.hasobject:
-            yield from _leaves(name, value.tolist())
-        else:
-            yield name, f"{value.dtype}{list(value.shape)} with checksum {_hash(value.tobytes()):016x}"
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _leaves(f"{name}[{index}]", item)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            if item is not None:
-                yield from _leaves(f"{name}[{key!r}]" if name else key, item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _leaves(f"{name}.{field.name}", getattr(value, field.name, None))
-    elif value is not None:
-        attributes = getattr(value, "__dict__", None)
-        slots = getattr(type(value), "__slots__", ())
-        held = attributes.values() if attributes else (getattr(value, slot, None) for slot in slots)
-        if any(type(item) in (Tensor, np.ndarray) for item in held):
-            yield name, _HIDDEN
-
-
-def _dense_parts(tensor: Tensor) -> Any:
-    if tensor.is_nested:
-        return tensor.unbind()
-    if tensor.is_quantized:
-        return tensor.dequantize()
-    if tensor.is_mkldnn:
-        return tensor.to_dense()
-    entries = tensor.to_sparse_coo().coalesce()
-    return {"shape": entries.shape, "indices": entries.indices(), "values": entries.values()}
+def _hash_texts(texts: dict[str, str]) -> int:
+    return _hash(repr(sorted(texts.items())).encode())
 
 
 def _hash_state(state: dict[str, Any]) -> int:
@@ -172,8 +156,7 @@ def _different(
     label: str,
     seen: list[dict[str, str]],
     what: str = "inputs",
-    remedy: str = "They compute one result together, so give them the same batch: pick it by the data-parallel "
-    'coordinate, as in mesh["dp"].coords[0], and not by the world rank.',
+    remedy: str = SAME_BATCH,
 ) -> RankMismatchError:
     names = (name for theirs in seen for name in theirs)
     name = next(name for name in names if len({theirs.get(name) for theirs in seen}) > 1)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.tensor.dtensor import DTensor, as_gradient, seed_for
+from shardmesh.tensor.dtensor import DTensor, as_gradient, seed_for, shards_of
 from shardmesh.tensor.registry import handler
 
 
@@ -15,7 +15,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _shards(values: Any) -> list[Any]:
-    return [x._local if type(x) is DTensor else x for x in _listed(values)]
+    return shards_of(_listed(values))
 
 
 def _seeds(outputs: Any, gradients: Any) -> list[Tensor | None]:

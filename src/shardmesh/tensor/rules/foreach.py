@@ -10,7 +10,7 @@ from torch import Tensor
 from shardmesh._torch.tensor import FOREACH, FUSED_OPTIMIZERS, UNSCALE_GRADIENTS
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.dispatch import on_twins, takes_kept
-from shardmesh.tensor.dtensor import DTensor, wrap
+from shardmesh.tensor.dtensor import DTensor, shards_of, wrap
 from shardmesh.tensor.registry import OPS, handler, rule
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.pointwise import pointwise
@@ -32,10 +32,6 @@ def _is_list(value: Any) -> bool:
 
 def _layouts(tensors: Sequence[Any]) -> list[Layout | None]:
     return [x.sharding if type(x) is DTensor else None for x in tensors]
-
-
-def _shards(tensors: Sequence[Any]) -> list[Any]:
-    return [x._local if type(x) is DTensor else x for x in tensors]
 
 
 def _shared(value: Any) -> Any:
@@ -82,7 +78,7 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     alone = {i: on_twins(op, *arguments(lambda xs, i=i: [xs[i]], lambda x: x)) for i in sorted(odd)}
     found = ()
     if len(odd) < len(layouts):
-        shards, named = arguments(lambda xs: _shards(fitting(xs)), _shared)
+        shards, named = arguments(lambda xs: shards_of(fitting(xs)), _shared)
         found = func(*shards, **named)
     if op.in_place:
         for written in op.written(args, kwargs):
@@ -106,7 +102,7 @@ def norms(func: Any, tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dty
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if tracked or ord <= 0 or any(layout is not None and layout.is_partial for layout in layouts):
         return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors)
-    shards, mesh = _shards(tensors), _joint(layouts)
+    shards, mesh = shards_of(tensors), _joint(layouts)
     if ord == inf:  # It has no value for an empty shard.
         shards = [local if local.numel() or not x.numel() else local.new_zeros(1) for x, local in zip(tensors, shards)]
     cut = [i for i, layout in enumerate(layouts) if layout is not None and not layout.is_replicated]
@@ -134,7 +130,7 @@ def maxima(func: Any, tensors: Sequence[Tensor]) -> Any:
 @handler([UNSCALE_GRADIENTS], writes=lambda args, kwargs: args[:2])
 def unscale(func: Any, gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """For GradScaler. If any rank finds an overflow, all skip the step."""
-    (flag,) = _shards([found_inf])
-    func(_shards(gradients), flag, _shared(inverse_scale))
+    (flag,) = shards_of([found_inf])
+    func(shards_of(gradients), flag, _shared(inverse_scale))
     note_writes(gradients)
     _joint(_layouts([*gradients, found_inf, inverse_scale])).group().all_reduce_(flag, "max", label="found_inf")

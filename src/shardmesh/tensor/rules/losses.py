@@ -6,10 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardmesh.tensor.registry import rule
+from shardmesh.tensor.checksum import require_same_operand
+from shardmesh.tensor.dispatch import planned
+from shardmesh.tensor.dtensor import DTensor
+from shardmesh.tensor.registry import OPS, handler, rule
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.pointwise import pointwise
 from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
+
+_ELEMENTWISE = """
+    F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.binary_cross_entropy F.binary_cross_entropy_with_logits
+"""
+_OVER_CLASSES = "F.cross_entropy F.nll_loss"
 
 
 def _reduction(options: dict[str, Any]) -> str:
@@ -20,7 +28,7 @@ def _reduction(options: dict[str, Any]) -> str:
     return reduction
 
 
-@rule("F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.binary_cross_entropy F.binary_cross_entropy_with_logits")
+@rule(_ELEMENTWISE)
 def elementwise_loss(func: Any, x: Operand, target: Operand, **options: Any) -> Rule | Composite:
     reduction = _reduction(options)
     if x.shape != target.shape or (options.get("weight") is not None and "entropy" not in func.__name__):
@@ -30,7 +38,7 @@ def elementwise_loss(func: Any, x: Operand, target: Operand, **options: Any) -> 
     return Composite(lambda *args, **kwargs: getattr(func(*args, **{**kwargs, "reduction": "none"}), reduction)())
 
 
-@rule("F.cross_entropy F.nll_loss")
+@rule(_OVER_CLASSES)
 def cross_entropy(func: Any, x: Operand, target: Operand, weight: Any = None, **options: Any) -> Rule | Composite:
     reduction, classes = _reduction(options), x.dim(int(x.ndim > 1))
     ignored, smoothing = options.get("ignore_index", -100), options.get("label_smoothing", 0.0)
@@ -69,3 +77,11 @@ def cross_entropy(func: Any, x: Operand, target: Operand, weight: Any = None, **
         return losses.to(kind)
 
     return Composite(run)
+
+
+@handler(f"{_ELEMENTWISE} {_OVER_CLASSES} F.kl_div")
+def with_same_target(func: Any, x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Each rank uses its part of a plain target. Different targets would give every rank the same wrong loss."""
+    if type(x) is DTensor and x.mesh.doubts_targets and type(target) is not DTensor:
+        require_same_operand(target, x.mesh, func.__name__)
+    return planned(OPS[func], (x, target, *args), kwargs)

@@ -118,8 +118,9 @@ class Writer:
         while view:
             view = view[self._file.write(view) :]
         if self.size - self._flushed >= 2 * BLOCK and hasattr(os, "posix_fadvise"):
-            # On pages that are still dirty this only starts the write-back, so the disk works while we copy.
-            os.posix_fadvise(self._file.fileno(), self._flushed, self.size - self._flushed, os.POSIX_FADV_DONTNEED)
+            # This starts the write-back of dirty pages, so the disk works while we copy, and drops those that are on
+            # disk. The next writes then reuse them, rather than take new memory or push the user's data out of cache.
+            os.posix_fadvise(self._file.fileno(), 0, self.size, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
 
     def append(self, tensor: Tensor) -> list[str]:

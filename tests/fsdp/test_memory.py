@@ -131,3 +131,45 @@ def test_no_rank_reads_half_updated_weights(ranks, write, compute_dtype):
                     assert model(None).tolist() == [step + 1, step + 1]
 
     ranks(run, 3, backend="shm")
+
+
+class Stumbling(torch.optim.Optimizer):
+    """Adds 1 to each weight, runs its closure, and adds 1 again."""
+
+    def __init__(self, parameters, pause):
+        super().__init__(parameters, {})
+        self.pause = pause
+
+    def step(self, closure):
+        for then in (closure, self.pause):
+            for parameter in self.param_groups[0]["params"]:
+                self.pause()
+                parameter.detach().add_(1)
+            then()
+
+
+def test_a_step_may_read_between_its_writes_or_raise(ranks):
+    def run(world):
+        def pause():
+            time.sleep(0.002 * world.rank)
+
+        model = sm.FSDP(Spread(lambda: None))
+        optimizer, seen = Stumbling(model.parameters(), pause), []
+
+        @torch.no_grad()
+        def read():
+            seen.extend(model(None).tolist())
+
+        with sm.comm.record() as calls:
+            optimizer.step(lambda: None)
+        assert len(calls) == 2
+        optimizer.step(read)
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        read()
+        optimizer.step(read)
+        if world.rank == 0:
+            read()
+        assert seen == [3, 3, 5, 5, 6, 6, 7, 7][: 6 if world.rank else 8]
+
+    ranks(run, 3, backend="shm")

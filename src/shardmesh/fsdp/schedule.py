@@ -53,6 +53,7 @@ class Schedule:
     def join(self) -> Phase:
         """The current pass. If there is none, this is backward's first call."""
         if self.phase is None:
+            self.storage.end_writing()
 
             def finish() -> None:
                 unfinished.detach()
@@ -91,6 +92,7 @@ class Schedule:
     @contextlib.contextmanager
     def forward(self, training: bool) -> Iterator[None]:
         phase = Phase.FORWARD if training and torch.is_grad_enabled() else Phase.INFERENCE
+        self.storage.end_writing()
         self.rounds.begin() if phase is Phase.FORWARD else self.rounds.wait_until_idle()
         self.residency.clear()
         self.ran_untracked = False

@@ -4,7 +4,7 @@ Note [Shared weights]
 Where the transport offers shared memory, each split weight lies there whole: a rank's shard is its rows, and a gather
 is a view. Three rules keep readers and writers apart.
   - Every write that DTensor sees is made by all ranks between two barriers. So it starts after all have stopped
-    reading, and no rank reads again until all have finished.
+    reading, and no rank reads again until all have finished. The writes of one optimizer step share the two.
   - A write through `to_local()` is not seen. It is safe after backward, which ranks leave together, and they begin
     a training forward together.
   - Inference communicates only if it finds that such a write happened, so one rank may run it alone.
@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from shardmesh._torch.optim import after_step
 from shardmesh._torch.tensor import version
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.groups import Groups
@@ -31,6 +32,7 @@ class Storage:
         self._config = config
         self._shared: list[Weight] = []
         self._conversions: dict[Weight, Tensor] = {}
+        self._writing = False
         self._versions: int | None = None  # their sum when all ranks last met; None right after a seen write
 
     def place(self, weights: Sequence[Weight], device: torch.device, keeper: Keeper) -> None:
@@ -62,6 +64,7 @@ class Storage:
 
     def restore(self, weights: Sequence[Weight]) -> None:
         """Gives each parameter back its whole value and gradient, one at a time."""
+        self._writing = False
         self._groups.everyone.barrier(label="FSDP.close")
         for weight in weights:
             value = self._whole(weight, weight.local)
@@ -73,15 +76,23 @@ class Storage:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        if not self._shared:
+        if self._writing or not self._shared:
             yield
             return
         self._groups.shards.barrier(label="a write to FSDP parameters, which every rank must make")
         self._outdate()
-        self._versions = None
+        self._versions, self._writing = None, True
+        lasts = after_step(self.end_writing)
         try:
             yield
         finally:
+            if not lasts:
+                self.end_writing()
+
+    def end_writing(self) -> None:
+        """Whatever reads calls this too: a step may run a closure after a write, or raise."""
+        if self._writing:
+            self._writing = False
             self._groups.shards.barrier(label="the end of a write to FSDP parameters")
 
     def begin_reading(self, phase: Phase) -> None:

@@ -123,3 +123,10 @@ def test_check_fails_and_names_the_parameter(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(check, "_shard", faulty)
     assert main(["check", "--model", str(tmp_path), "--backend", "simulated"]) == 1
     assert "'lm_head.weight' on rank 0 is 2 times" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", [["export", "run", ""], ["train", "--out", ""]], ids=" ".join)
+def test_an_empty_path_is_not_the_present_folder(capsys, line):
+    with pytest.raises(SystemExit, match="2"):
+        main(line)
+    assert "expected a path, but it is empty" in capsys.readouterr().err

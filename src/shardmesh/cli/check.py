@@ -1,4 +1,4 @@
-"""Check that a model trains on several ranks as it does in one process."""
+"""`shardmesh check`: the parity check on a transformers model, with inputs that it makes up."""
 
 import argparse
 import sys
@@ -10,23 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardmesh as sm
-from shardmesh.cli.common import (
-    Refusal,
-    add_backend_argument,
-    add_mesh_arguments,
-    count,
-    mesh_shape,
-    model_class,
-    open_config,
-    opening,
-    refusing,
-)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_mesh_arguments(parser)
-    parser.add_argument("--steps", type=count, default=2, help="optimizer steps (default: 2)")
-    add_backend_argument(parser.add_argument)
+from shardmesh.cli.common import Refusal, mesh_shape, model_class, open_config, opening, refusing
 
 
 def run(args: argparse.Namespace) -> int:

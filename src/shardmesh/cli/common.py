@@ -1,12 +1,9 @@
-"""What the commands share: argument types, finding a model, and refusing with one message."""
+"""What the commands share: finding a model, and refusing with one message."""
 
-import argparse
 import contextlib
 import importlib
-import os
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import shardmesh as sm
@@ -17,7 +14,7 @@ class Refusal(Exception):
 
 
 @contextlib.contextmanager
-def together(world: sm.Group) -> Iterator[None]:
+def together(world: "sm.Group") -> Iterator[None]:
     """If any rank refuses in here, all refuse for that reason."""
     reason = None
     try:
@@ -39,41 +36,6 @@ def refusing(*kinds: type[Exception]) -> Iterator[None]:
 
 def tell(error: Exception) -> None:
     print(f"shardmesh: {error}", file=sys.stderr, flush=True)
-
-
-def positive(kind: Callable[[str], Any], or_zero: bool = False) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if 0 <= (value := kind(text)) < 2**63 and (value or or_zero):
-                return value
-        wanted = f"{'0 or ' * or_zero}a positive {'whole ' * (kind is int)}number"
-        raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
-
-    return parse
-
-
-count = positive(int)
-
-
-def path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # a shell leaves the tilde of --out=~/model
-
-
-def backend(text: str) -> str:
-    usable = [factory.name for factory in sm.backends() if factory.is_available()]
-    if text.lower() not in (usable := sorted({*usable, "simulated"})):
-        raise argparse.ArgumentTypeError(f"this machine has {', '.join(usable)}, and not {text!r}")
-    return text.lower()
-
-
-def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a model's hub name or folder")
-    parser.add_argument("--ranks", type=count, default=2, metavar="N", help="ranks in all (default: 2)")
-    parser.add_argument("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
-
-
-def add_backend_argument(add: Callable[..., object]) -> None:
-    add("--backend", type=backend, metavar="NAME", help="shm, gloo, nccl or simulated (default: the fastest)")
 
 
 def mesh_shape(ranks: int, tp: int) -> dict[str, int]:

@@ -1,22 +1,9 @@
-"""Turn a checkpoint into a folder that transformers, PEFT or safetensors opens."""
+"""`shardmesh export`: a checkpoint as a model folder."""
 
 import argparse
-from pathlib import Path
 
-from shardmesh.cli.common import hf_extra, positive
-from shardmesh.integrations.exporting import MAX_SHARD_SIZE, export_checkpoint
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder that sm.save wrote, on any mesh")
-    parser.add_argument("folder", type=Path, metavar="DIR", help="where to write the model")
-    parser.add_argument(
-        "--max-shard-gb",
-        type=positive(float),
-        default=MAX_SHARD_SIZE / 1e9,
-        metavar="GB",
-        help="split the weights into files of this size (default: %(default)g)",
-    )
+from shardmesh.cli.common import hf_extra
+from shardmesh.integrations.exporting import export_checkpoint
 
 
 def run(args: argparse.Namespace) -> None:

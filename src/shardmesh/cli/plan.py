@@ -1,18 +1,16 @@
-"""Tell how much memory and traffic a sharded model needs, and which meshes fit, without loading it."""
+"""`shardmesh plan`: the estimates for each mesh, as tables or JSON."""
 
 import argparse
 import dataclasses
 import json
-import re
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
-from shardmesh.cli.common import Refusal, add_mesh_arguments, count, mesh_shape, model_class, open_config, opening
+from shardmesh.cli.common import Refusal, mesh_shape, model_class, open_config, opening
 from shardmesh.cli.estimate import Estimate, estimate
 
-_DTYPES = ["float32", "bfloat16", "float16"]
 _LARGEST_TP = 16
 _ROWS = {
     "weights": "weights",
@@ -31,16 +29,6 @@ LEFT_OUT = (
     "Figures are for the fullest rank, FSDP's default settings, and ranks that gather over a network or between GPUs. "
     "CPU ranks on one host share their weights: they hold no gathered units, and send nothing to gather them."
 )
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_mesh_arguments(parser)
-    add = parser.add_argument
-    add("--dtype", choices=_DTYPES, default="float32", help="of weights, gradients and optimizer state")
-    add("--compute-dtype", choices=_DTYPES, help="of gathered weights and activations (default: --dtype)")
-    add("--memory", type=_size, metavar="SIZE", help="what one rank has, such as 80GB or 24GiB; a bare number is GiB")
-    add("--tokens", type=count, default=1024, help="in one rank's batch, for tensor parallelism (default: 1024)")
-    add("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -101,10 +89,3 @@ def _show(facts: dict) -> None:
 
 def _bytes(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
-
-
-def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?b?))?", text.strip().lower())
-    if not found or not float(found[1]):
-        raise argparse.ArgumentTypeError(f"expected a size such as 80GB, 24GiB or 512MiB, not {text!r}")
-    return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** " kmgt".index(found[2] or "g"))

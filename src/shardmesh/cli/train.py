@@ -1,4 +1,4 @@
-"""Train a language model on a text file, sharded over several ranks.
+"""`shardmesh train`: trains a language model on a text file, sharded over several ranks.
 
 This is also the main example: it uses nothing but shardmesh's public API.
 """
@@ -18,9 +18,6 @@ from shardmesh.cli.builtin import ByteTransformer
 from shardmesh.cli.common import Refusal, hf_extra, open_config, opening, refusing, tell, together
 from shardmesh.cli.corpus import IGNORED, Corpus, encode, read_text
 from shardmesh.cli.report import Report
-from shardmesh.cli.train_options import add_arguments, fill_defaults
-
-__all__ = ["add_arguments", "run"]
 
 SAMPLE_TOKENS, SAMPLE_BYTES = 40, 200
 
@@ -43,6 +40,14 @@ def run(args: argparse.Namespace) -> None:
         world.barrier()  # torchrun ends all ranks as soon as one exits
         raise SystemExit(1) from None
     sm.shutdown()
+
+
+def fill_defaults(args: argparse.Namespace) -> None:
+    pretrained = {"steps": 20, "batch_size": 1, "seq_len": 128, "lr": 5e-4 if args.lora else 5e-5}
+    builtin = {"steps": 300, "batch_size": 8, "seq_len": 64, "lr": 3e-3}
+    for name, value in (pretrained if args.model else builtin).items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
 
 
 def prepare(args: argparse.Namespace, size: int) -> str:

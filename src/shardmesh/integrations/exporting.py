@@ -23,17 +23,13 @@ from shardmesh.integrations import hub_files
 from shardmesh.integrations.hub_files import Tensors
 from shardmesh.integrations.lazy import Conversion, Held, source_of
 
-MAX_SHARD_SIZE = 5 * 10**9
-
 _SIMPLE_INITIALISATION: dict[str, Any] = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 _logger = logging.getLogger("shardmesh")
 
 Plan = tuple[dict[str, Tensors], Callable[[Path], object]]
 
 
-def export(
-    path: PathLike, model: nn.Module, *, max_shard_size: float = MAX_SHARD_SIZE, group: Group | None = None
-) -> None:
+def export(path: PathLike, model: nn.Module, *, max_shard_size: float = 5e9, group: Group | None = None) -> None:
     """Writes whole weights into the folder `path`, gathering one tensor at a time. Every rank calls it, as for `save`.
 
     A transformers model gets the hub's layout with its original key names, a PEFT model its adapters only, and any
@@ -131,7 +127,7 @@ def _adapters(model: Any, lazy: dict[str, Any], prefix: str) -> Plan:
     return files, save_configs
 
 
-def export_checkpoint(checkpoint: PathLike, path: PathLike, max_shard_size: float = MAX_SHARD_SIZE) -> None:
+def export_checkpoint(checkpoint: PathLike, path: PathLike, max_shard_size: float) -> None:
     """Does in one process what `export` would have done with the model that was saved."""
     with Files() as files:
         manifest = Manifest.open(as_folder(checkpoint), files)

@@ -63,9 +63,8 @@ def write(folder: Path, files: dict[str, Tensors], add_configs: Callable[[Path],
         step(lambda: stack.enter_context(_staged(folder, group.config.timeout / 2)))
         known: dict[int, Any] = {}
         for file, tensors in files.items():
-            tensors = dict(
-                sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-            )  # which keeps them aligned
+            # The widest elements come first, which keeps each tensor aligned.
+            tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
             step(lambda: begin(staging / file, tensors))  # noqa: B023
             for source in tensors.values():
                 if any(id(origin) not in known for origin in origins(source)):

@@ -21,19 +21,8 @@ from shardmesh.checkpoint.tensorfile import Source, box_shape, overlap, read_who
 from shardmesh.layout import Box
 
 _PRETENCE = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
-_FACTS = {
-    "shape",
-    "dtype",
-    "ndim",
-    "layout",
-    "itemsize",
-    "nbytes",
-    "grad",
-    "grad_fn",
-    "requires_grad",
-    "requires_grad_",
-}
-_FACTS |= {"size", "dim", "numel", "nelement", "stride", "element_size", "__len__", "__hash__", "register_hook"}
+_FACTS = {"shape", "dtype", "ndim", "layout", "itemsize", "nbytes", "size", "dim", "numel", "nelement", "stride"}
+_FACTS |= {"element_size", "__len__", "__hash__", "grad", "grad_fn", "requires_grad", "requires_grad_", "register_hook"}
 
 
 class Conversion:

@@ -40,6 +40,7 @@ VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 def wrapping(cls: type[T], on_first_use: list[Callable[[], None]]) -> Callable[..., T]:
     """Makes the function that wraps a shard. It runs for every result, so it is one frame and uses no keywords."""
     strided, lock = torch.strided, threading.Lock()
+    make: Callable[..., Any]
 
     def first(*args: Any) -> Any:
         nonlocal make
@@ -49,7 +50,7 @@ def wrapping(cls: type[T], on_first_use: list[Callable[[], None]]) -> Callable[.
         make = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
         return make(*args)
 
-    make: Callable[..., Any] = first
+    make = first
 
     @hide_from_compiler
     def wrap(local: Tensor, layout: Any, strides: tuple[int, ...] | None = None) -> T:

@@ -149,6 +149,8 @@ class DeviceMesh:
     @staticmethod
     def joint(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
         """The smallest sub-mesh that contains all of these."""
+        if all(mesh is meshes[0] for mesh in meshes):
+            return meshes[0]
         for root in (mesh._root for mesh in meshes):
             found = [mesh._find_in(root) for mesh in meshes]
             if None not in found:

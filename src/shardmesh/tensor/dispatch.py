@@ -21,7 +21,7 @@ from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put, 
 from shardmesh.tensor.registry import OPS, Op, new_op
 from shardmesh.tensor.routes import remember
 from shardmesh.tensor.snapshot import Snapshot
-from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, solve
+from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, operands_in, solve
 
 _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
 _FLAT = {Tensor, int, float}
@@ -157,8 +157,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
         elif isinstance(value, list | tuple):
             found += [((place, index), item) for index, item in enumerate(value) if isinstance(item, Tensor)]
             put(described, named, (place, None), list(value) if isinstance(value, list) else value)
-    meshes = [x.sharding.mesh for _, x in found if type(x) is DTensor]
-    mesh = meshes[0] if all(other is meshes[0] for other in meshes) else DeviceMesh.joint(meshes)
+    mesh = DeviceMesh.joint([x.sharding.mesh for _, x in found if type(x) is DTensor])
     operands = []
     for slot, x in found:
         layout = x.sharding.on(mesh) if type(x) is DTensor else Layout.whole(mesh, x.shape)
@@ -170,8 +169,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
         named.pop("out", None)
     elif any(x.slot[0] != "out" for x in operands):  # Otherwise `out` gives the dtype, as it does in `randn`.
         return Composite(lambda *args, out, **kwargs: _fill(out, op.func(*args, **kwargs)))
-    changed = [x for value in op.written(described, named) for x in (value if type(value) is list else [value])]
-    written = [x for x in changed if isinstance(x, Operand)]
+    written = operands_in(op.written(described, named), {})
     answer = None if op.rule is None or opaque else _ask(op, described, named, operands, written)
     if answer is None:
         return Fallback(op.func, f"{op.name} (fallback)", mesh, operands, written, Solution({}))

@@ -296,7 +296,7 @@ def shard_as(value: Tensor, layout: Layout, label: str) -> Tensor:
         return route(layout.replicated, layout)(value, label)
     if value.sharding is layout:
         return value._local
-    mesh = layout.mesh if value.mesh is layout.mesh else DeviceMesh.joint([layout.mesh, value.mesh])
+    mesh = DeviceMesh.joint([layout.mesh, value.mesh])
     return route(value.sharding.on(mesh), layout.on(mesh))(value._local, label)
 
 

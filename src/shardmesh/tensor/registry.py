@@ -17,24 +17,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Written = Callable[[Sequence[Any], dict[str, Any]], Sequence[Any]]
 
 _NAMESPACES = {"F": torch.nn.functional, "init": torch.nn.init, "torch": torch, "Tensor": Tensor}
-_AUGMENTED = {
-    f"__i{name}__"
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    )
-}
+_AUGMENTABLE = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTABLE.split())}
 
 
 @dataclass(eq=False, slots=True)
@@ -79,11 +63,7 @@ def new_op(func: Callable[..., Any]) -> Op:
         return Op(func, getattr(func.__self__, "__name__", name), False, handler=on_wrapper, is_fact=True)  # type: ignore[attr-defined]
     # An overload from `torch.ops` is called "add_.Tensor".
     stem = name.partition(".")[0]
-    return Op(func, name, stem in _AUGMENTED or stem == "__setitem__" or (stem[-1:] == "_" and stem[-2:] != "__"))
-
-
-def op_for(func: Callable[..., Any]) -> Op:
-    return OPS.get(func) or OPS.setdefault(func, new_op(func))
+    return Op(func, name, stem in _WRITING_OPERATORS or (stem[-1:] == "_" and stem[-2:] != "__"))
 
 
 def functions(names: Any, in_place: bool = False) -> Iterator[Callable[..., Any]]:
@@ -107,43 +87,32 @@ def functions(names: Any, in_place: bool = False) -> Iterator[Callable[..., Any]
                 yield func.__get__
 
 
-def rule(names: Any, *, exact: bool = True, in_place: bool = False) -> Callable[[F], F]:
-    """Registers a rule. With `in_place`, also for the spellings that end in an underscore."""
-
+def _registering(role: str, names: Any, in_place: bool = False, **fields: Any) -> Callable[[F], F]:
     def register(fn: F) -> F:
         for func in functions(names, in_place):
-            op = op_for(func)
-            op.rule, op.exact, op.handler, op.is_fact = fn, exact, None, False
+            op = OPS.setdefault(func, new_op(func))
+            for name, value in {role: fn, **fields}.items():
+                setattr(op, name, value)
         return fn
 
     return register
+
+
+def rule(names: Any, *, exact: bool = True, in_place: bool = False) -> Callable[[F], F]:
+    """Registers a rule. With `in_place`, also for the spellings that end in an underscore."""
+    return _registering("rule", names, in_place, exact=exact, handler=None, is_fact=False)
 
 
 def handler(names: Any, writes: Written | None = None) -> Callable[[F], F]:
     """Registers a function that runs on every call. It may go on to a rule, with `dispatch.planned`."""
-
-    def register(fn: F) -> F:
-        for func in functions(names):
-            op = op_for(func)
-            op.handler, op.writes = fn, writes
-        return fn
-
-    return register
+    return _registering("handler", names, writes=writes)
 
 
 def fact(names: Any) -> Callable[[F], F]:
     """Registers a handler that keepers do not hear of."""
-
-    def register(fn: F) -> F:
-        for func in functions(names):
-            op = op_for(func)
-            op.handler, op.is_fact = fn, True
-        return fn
-
-    return register
+    return _registering("handler", names, is_fact=True)
 
 
 def writes(names: Any, written: Written) -> None:
     """Says which arguments these functions change."""
-    for func in functions(names):
-        op_for(func).writes = written
+    _registering("writes", names)(written)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardmesh.layout import DeviceMesh, Layout, Placement, Shard
+from shardmesh.tensor.routes import remember
 
 Coords = tuple[int, ...]
 
@@ -14,10 +15,17 @@ def layout_of_shards(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int] | None
 ) -> Layout:
     """The layout in which each rank's shard is its `local`. If any shard does not fit, every rank raises."""
-    placements = [placements] if isinstance(placements, Placement) else list(placements)
+    placements = (placements,) if isinstance(placements, Placement) else tuple(placements)
     stated = Layout(mesh, placements, local.shape if shape is None else shape)
-    mine = (tuple(local.shape), local.dtype, placements, shape and tuple(shape))
+    mine = (tuple(local.shape), f"{local.dtype}, {list(placements)}, {shape and tuple(shape)}")
     seen = mesh.group().all_gather_object(mine, label="from_local")
+    key = (layout_of_shards, stated, *seen)
+    return mesh.plans.get(key) or remember(mesh, key, _checked(stated, placements if shape is None else None, seen))
+
+
+def _checked(stated: Layout, placements: Sequence[Placement] | None, seen: list[tuple[Coords, str]]) -> Layout:
+    """The layout that the ranks' shards make under `placements`, or with None, `stated`."""
+    mesh = stated.mesh
     shards = dict(zip(itertools.product(*map(range, mesh.shape)), (entry[0] for entry in seen)))
     for rank, theirs in zip(mesh.ranks, seen):
         if theirs[1:] != seen[0][1:] or len(theirs[0]) != len(seen[0][0]):
@@ -25,7 +33,7 @@ def layout_of_shards(
                 f"Ranks disagree in from_local about (local shape, dtype, placements, shape):\n"
                 f"  rank {mesh.ranks[0]}  {seen[0]}\n  rank {rank}  {theirs}"
             )
-    layout = _infer(mesh, list(placements), stated.cutters, shards) if shape is None else stated
+    layout = _infer(mesh, list(placements), stated.cutters, shards) if placements else stated
     for rank, (coords, actual) in zip(mesh.ranks, shards.items()):
         if actual != layout.local_shape_at(coords):
             raise ValueError(

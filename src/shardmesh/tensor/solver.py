@@ -113,6 +113,11 @@ class Composite:
     direct, updates, needs_twins = None, False, True
 
 
+def operands_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Operand]:
+    values = [x for value in (*args, *kwargs.values()) for x in (value if isinstance(value, list | tuple) else [value])]
+    return [x for x in values if isinstance(x, Operand)]
+
+
 def require_numbers(*values: Any) -> None:
     """For arguments that a plan keeps. PyTorch also takes a tensor there, whose value may change between calls."""
     if any(isinstance(value, Operand) for value in values):

@@ -48,7 +48,9 @@ def check_call(
     It takes one small exchange. `python` includes the generators of `random` and NumPy.
     """
     settle()
-    texts, loose, remote, found, unread = {}, {}, {}, False, False
+    texts: dict[str, str] = {}
+    loose: dict[str, str] = {}
+    remote, found, unread = {}, False, False
     for name, value, is_loose in leaves(inputs):
         found, unread = found or isinstance(value, Tensor), unread or value is None
         later = isinstance(value, Tensor) and value.is_cuda and is_readable(value) and not is_loose
@@ -152,11 +154,7 @@ def _hash(data: Any) -> int:
 
 
 def _different(
-    group: Group,
-    label: str,
-    seen: list[dict[str, str]],
-    what: str = "inputs",
-    remedy: str = SAME_BATCH,
+    group: Group, label: str, seen: list[dict[str, str]], what: str = "inputs", remedy: str = SAME_BATCH
 ) -> RankMismatchError:
     names = (name for theirs in seen for name in theirs)
     name = next(name for name in names if len({theirs.get(name) for theirs in seen}) > 1)

@@ -1,6 +1,6 @@
 """How each family of functions is sharded. Importing a family enters it in the registry."""
 
-from shardmesh.tensor.rules import (
+from shardmesh.tensor.rules import (  # noqa: F401
     attention,
     autograd,
     creation,
@@ -18,22 +18,3 @@ from shardmesh.tensor.rules import (
     slicing,
     views,
 )
-
-__all__ = [
-    "attention",
-    "autograd",
-    "creation",
-    "facts",
-    "foreach",
-    "indexing",
-    "joining",
-    "layers",
-    "losses",
-    "matmul",
-    "pointwise",
-    "random",
-    "reductions",
-    "reshapes",
-    "slicing",
-    "views",
-]

@@ -76,7 +76,7 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         return [x for i, x in enumerate(entries) if i not in odd] if odd else entries
 
     alone = {i: on_twins(op, *arguments(lambda xs, i=i: [xs[i]], lambda x: x)) for i in sorted(odd)}
-    found = ()
+    found: Sequence[Tensor] = ()
     if len(odd) < len(layouts):
         shards, named = arguments(lambda xs: shards_of(fitting(xs)), _shared)
         found = func(*shards, **named)
@@ -91,8 +91,7 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _joint(layouts: Sequence[Layout | None]) -> DeviceMesh:
-    meshes = list({id(layout.mesh): layout.mesh for layout in layouts if layout is not None}.values())
-    return meshes[0] if len(meshes) == 1 else DeviceMesh.joint(meshes)
+    return DeviceMesh.joint([layout.mesh for layout in dict.fromkeys(layouts) if layout is not None])
 
 
 @handler([FOREACH["norm"]])

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardmesh.layout import Layout
 from shardmesh.tensor.registry import rule, writes
 from shardmesh.tensor.rules.across import Kernel, locate, when_cut
-from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape
+from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape, operands_in
 
 
 def spelled_out(x: Operand, index: Any) -> list[Any]:
@@ -89,7 +89,7 @@ def gather(func: Any, x: Operand, dim: int, index: Operand) -> Rule:
 
 @rule("scatter scatter_add scatter_reduce", in_place=True)
 def scatter(func: Any, x: Operand, dim: int, index: Operand, *args: Any, **kwargs: Any) -> Rule:
-    operands = [x, index, *(value for value in (*args, *kwargs.values()) if isinstance(value, Operand))]
+    operands = [x, index, *operands_in(args, kwargs)]
     if any(other.ndim != x.ndim for other in operands):
         raise Unsupported
     labels = [d if d != x.dim(dim) and len({y.shape[d] for y in operands}) == 1 else None for d in range(x.ndim)]

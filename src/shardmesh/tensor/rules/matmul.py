@@ -41,21 +41,9 @@ def contraction(equation: str, factors: Sequence[Any], addend: Operand | None = 
     return Rule(operands, result, summed, [[x] for x in factors], addend, anchor)  # type: ignore[arg-type]
 
 
-_EQUATIONS = {
-    "mm": "ik,kj->ij",
-    "bmm": "bik,bkj->bij",
-    "mv": "ik,k->i",
-    "dot": "k,k->",
-    "vdot": "k,k->",
-    "outer": "i,j->ij",
-    "ger": "i,j->ij",
-}
-_WITH_ADDEND = {
-    "addmm": "ik,kj->ij",
-    "baddbmm": "bik,bkj->bij",
-    "addmv": "ik,k->i",
-    "addr": "i,j->ij",
-}
+_EQUATIONS = {"mm": "ik,kj->ij", "bmm": "bik,bkj->bij", "mv": "ik,k->i", "dot": "k,k->", "outer": "i,j->ij"}
+_EQUATIONS |= {"vdot": _EQUATIONS["dot"], "ger": _EQUATIONS["outer"]}
+_WITH_ADDEND = {"addmm": "ik,kj->ij", "baddbmm": "bik,bkj->bij", "addmv": "ik,k->i", "addr": "i,j->ij"}
 
 
 def _in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

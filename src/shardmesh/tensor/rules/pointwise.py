@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardmesh.tensor.registry import rule
-from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape
+from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape, operands_in
 
 _MATH = """
     abs absolute acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh atan
@@ -41,8 +41,7 @@ _SPECIAL = """
 @rule(" ".join(f"Tensor.__{name}__" for name in _OPERATORS.split()), exact=False)
 @rule(" ".join(f"special.{name}" for name in _SPECIAL.split()), exact=False)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Rule:
-    values = [x for value in (*args, *kwargs.values()) for x in (value if isinstance(value, list | tuple) else [value])]
-    operands = [x for x in values if isinstance(x, Operand)]
+    operands = operands_in(args, kwargs)
     shape = common_shape([x.shape for x in operands])
     return Rule(
         {x: broadcast(x.shape, shape) for x in operands}, range(len(shape)), strides=inherited_strides(operands, shape)

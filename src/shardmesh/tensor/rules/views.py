@@ -12,7 +12,7 @@ from shardmesh.tensor.dispatch import planned, twin
 from shardmesh.tensor.dtensor import DTensor, rebind, shard_as, wrap
 from shardmesh.tensor.registry import OPS, fact, handler, rule
 from shardmesh.tensor.snapshot import is_managed
-from shardmesh.tensor.solver import Composite, Operand, Solution, Unsupported
+from shardmesh.tensor.solver import Composite, Operand, Solution, Unsupported, operands_in
 
 
 def carried(layout: Layout, dims: Sequence[int | None], shape: Sequence[int]) -> Layout:
@@ -23,8 +23,7 @@ def carried(layout: Layout, dims: Sequence[int | None], shape: Sequence[int]) ->
 
 def view_of(func: Any, x: Operand, args: Any, kwargs: Any) -> Callable[[Tensor], Any]:
     """The call as a function of its first argument alone."""
-    values = [y for value in (*args, *kwargs.values()) for y in (value if isinstance(value, list | tuple) else [value])]
-    if x.plain or any(isinstance(value, Operand) for value in values):
+    if x.plain or operands_in(args, kwargs):
         raise Unsupported
     return lambda whole: func(whole, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Every operation, on every transport, against plain PyTorch in one process."""
 
 import asyncio
+import contextlib
 import functools
 
 import pytest
@@ -264,6 +265,35 @@ def test_messages(world):
     world.all_reduce_(x, async_op=True)
     world.send(x, after, async_op=True)
     same(handle.wait(), torch.full((2,), float(world.size)))
+
+
+@conformance
+def test_out_takes_any_layout_and_a_wrong_one_loses_nothing(world):
+    size, rank = world.size, world.rank
+    for rows in (3, 9000):
+        parts = everyone(world, (size * 2, rows))
+        x, first = parts[rank], parts[0].tensor_split(size)[rank]
+
+        def recv(out, x=x):
+            world.send(x, (rank + 1) % size)
+            return world.recv((rank - 1) % size, out=out)
+
+        calls = [
+            (functools.partial(world.scatter, x), first),
+            (functools.partial(world.all_to_all, x), torch.cat([part.tensor_split(size)[rank] for part in parts])),
+            (functools.partial(world.gather, x), None if rank else torch.cat(parts)),
+            *[(recv, parts[rank - 1])] * (size > 1),
+        ]
+        for call, expected in calls:
+            shape = (1, 1) if expected is None else expected.shape
+            for out in (torch.zeros(shape, requires_grad=True), torch.zeros(shape[::-1]).t()):
+                result = call(out=out)
+                assert result is None if expected is None else (result is out and out._version)
+                same(result, expected)
+            with contextlib.nullcontext() if expected is None else pytest.raises(ValueError, match="out is int64"):
+                call(out=torch.zeros(shape, dtype=torch.int64))
+        if size > 1:
+            same(world.recv((rank - 1) % size), parts[rank - 1])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -246,9 +246,10 @@ def test_data_loader_workers_leave_the_rank_alone(ranks):
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-def test_simulated_ranks_report_a_deadlock_across_groups(ranks, async_op):
+@pytest.mark.parametrize("backend", ["simulated", "shm"])
+def test_a_deadlock_across_groups_is_reported(ranks, backend, async_op):
     def run(world):
-        groups = [world.duplicate("dp"), world.duplicate("tp")]
+        groups = [world.subgroup([0, 1], name="dp"), world.subgroup([1, 2], name="tp")]
         with pytest.raises(sm.RankMismatchError, match="deadlock") as caught:
             if world.rank == 2:
                 world.recv(0)
@@ -256,13 +257,34 @@ def test_simulated_ranks_report_a_deadlock_across_groups(ranks, async_op):
             result.wait()
         return str(caught.value).splitlines()[1:4]
 
-    assert ranks(run, 3) == 3 * [
+    assert ranks(run, 3, backend=backend) == 3 * [
         [
             '  rank 0  all_reduce(sum)  float32[2]  on group "dp"',
             '  rank 1  all_reduce(sum)  float32[2]  on group "tp"',
             '  rank 2  recv(source=0)  on group "world"',
         ]
     ]
+
+
+def test_a_rank_with_a_thread_that_could_still_call_is_not_deadlocked(ranks):
+    def run(world):
+        groups = [world.duplicate(name) for name in ("dp", "tp", "one", "two")]
+        if world.rank == 0:
+            groups[0].barrier()
+            groups[1].barrier()
+        else:
+            (late := threading.Timer(1, groups[0].barrier)).start()
+            groups[1].barrier()
+            late.join()
+        (idle := threading.Timer(60, print)).start()
+        object.__setattr__(world.config, "timeout", 1)
+        with pytest.raises(sm.CommunicationTimeoutError) as caught:
+            groups[2 + world.rank].barrier()
+        idle.cancel()
+        idle.join()
+        return str(caught.value).splitlines()[2]
+
+    assert ranks(run, 2, backend="shm") == ['  rank 1  barrier  on group "two"', '  rank 0  barrier  on group "one"']
 
 
 def test_simulated_ranks_that_poll_a_deadlock_time_out(ranks):

@@ -57,7 +57,7 @@ class Channel:
         self._streams: dict[torch.device, CommunicationStream] = {}
         self._inboxes: dict[int, Order] = {}
         self._children = 0
-        self.sending, self._failing = threading.Lock(), threading.RLock()
+        self._failing = threading.RLock()
         self._observers = observe.observers.get()
         observe.channels.get().add(self)
         if members.config.log:
@@ -75,9 +75,10 @@ class Channel:
             repeatable = not async_op and type(label) is str
         plan = self.plan(build, inputs, label, *arguments)
         if out is not None:
-            in_place = out is x and plan.method in ("broadcast", "all_reduce")
-            outputs = inputs if in_place else packing.check_outputs(out, plan, inputs)
-            packing.check_writable(outputs)
+            if out is x and plan.method in ("broadcast", "all_reduce"):
+                packing.check_writable(outputs := inputs)
+            else:
+                outputs = packing.check_outputs(out, plan, inputs)
 
         def run() -> Any:
             if not isinstance(x, Tensor):
@@ -88,10 +89,7 @@ class Channel:
             return result if plan.has_result else None
 
         device = CPU if not inputs or inputs[0].is_cpu else inputs[0].device
-        result = self.issue(run, plan.call.name, label, device, async_op)
-        if async_op and outputs:
-            self.note_writer(result, outputs)
-        return result
+        return self.issue(run, plan.call.name, label, device, async_op, outputs)
 
     def note_writer(self, handle: Handle[Any], outputs: Sequence[Tensor] | None = None) -> None:
         """Notes an asynchronous call that writes `outputs`, or else anything."""
@@ -141,13 +139,29 @@ class Channel:
     def followed(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
         return observe.follow(fn, name, label) if self._observers else fn
 
-    def issue(self, fn: Callable[[], T], name: str, label: str, device: torch.device, async_op: bool) -> Any:
-        """Runs `fn` in the group's order: now, or later for a handle."""
+    def issue(
+        self,
+        fn: Callable[[], T],
+        name: str,
+        label: str,
+        device: torch.device,
+        async_op: bool,
+        writes: Sequence[Tensor] | None = None,
+    ) -> Any:
+        """Runs `fn` in the group's order: now, or later for a handle. It `writes` to these of the caller's tensors."""
         if self._tried is not None or self.error is not None:
             self.insist()
         fn = self.followed(fn, name, label)
-        if device is CPU or device.type != "cuda":
-            return self.order.submit(fn) if async_op else self.order.run(fn)
+        if device is not CPU and device.type == "cuda":
+            return self._issue_on_gpu(fn, device, async_op)
+        if not async_op:
+            return self.order.run(fn)
+        handle = self.order.submit(fn)
+        if writes:
+            self.note_writer(handle, writes)
+        return handle
+
+    def _issue_on_gpu(self, fn: Callable[[], T], device: torch.device, async_op: bool) -> Any:
         if device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         if device not in self._streams:
@@ -204,15 +218,24 @@ class Channel:
                 if self._observers or self.error:  # Another thread came in between.
                     host.shortcuts.clear()
         else:
-            self._execute_packed(plan, inputs, outputs, fresh=not out)
+            self._execute_packed(plan, inputs, outputs, new=not out)
         if out:
             bump_versions(out)
         return outputs
 
-    def _execute_packed(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], fresh: bool) -> None:
+    def execute_into(self, plan: Plan, x: Tensor, out: list[Tensor] | None) -> Tensor:
+        """Carries out a plan that the ranks had to work out together, so that `out` can be checked only now."""
+        try:
+            outputs = out and packing.check_outputs(out, plan, [x])
+        except ValueError:
+            self.execute(plan, [x])  # The other ranks are under way, and would wait for this one.
+            raise
+        return self.execute(plan, [x], outputs)[0]
+
+    def _execute_packed(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], new: bool) -> None:
         with torch.set_grad_enabled(False):
             sources = [packing.pack(x, cut) for x, cut in zip(inputs, plan.splits)]
-            targets = packing.landing(plan, self.members.rank, sources, outputs, fresh)
+            targets = packing.landing(plan, self.members.rank, sources, outputs, new)
             transport = self.host if inputs[0].is_cpu else self.device_transport(inputs[0].device, plan.call)
             self.perform(plan.call, getattr(transport, plan.method), plan.call, sources, targets)
             for target, output, cut in zip(targets, outputs, plan.joins):

@@ -11,12 +11,13 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from shardmesh.comm import messages, plans, registry
+from shardmesh.comm import plans, registry
 from shardmesh.comm.calls import Call, ReduceOp, describe
 from shardmesh.comm.channel import CPU, Channel, wrap
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.handle import Handle, check_timeout
-from shardmesh.comm.packing import check_tensors
+from shardmesh.comm.messages import Mail
+from shardmesh.comm.packing import check_tensors, check_writable
 from shardmesh.comm.streams import on_current_stream
 from shardmesh.comm.transports.base import Members
 from shardmesh.comm.transports.simulated import is_simulated
@@ -56,6 +57,7 @@ class Group:
         if self.is_member:
             self._channel = channel = Channel(members, backend)
             self._collective = channel.host.accelerate(channel.order, channel.collective, channel.guard)
+            self._mail = Mail(channel)
             self.backend = backend or channel.host.members.backend
 
     def __repr__(self) -> str:
@@ -158,6 +160,7 @@ class Group:
         root: int = 0,
         dim: int = 0,
         *,
+        out: Tensor | None = None,
         sizes: Sequence[int] | None = None,
         label: str = "",
         async_op: bool = False,
@@ -166,7 +169,7 @@ class Group:
         if not self.is_member:
             return wrap(x, async_op)
         channel, root, sizes = self._channel, plans.check_rank("root", root, self.size), _sizes(sizes)
-        dim = operator.index(dim)
+        dim, outputs = operator.index(dim), _outputs(out)
         offer: Any = None
         if self.rank == root:
             try:
@@ -180,12 +183,13 @@ class Group:
             if isinstance(offered, Exception):
                 raise offered
             spec, device = offered
-            source = [x if offer and x is not None else torch.empty(0, dtype=spec[0], device=device)]
-            return channel.execute(channel.plan(plans.scatter, source, label, spec, root, dim, sizes), source)[0]
+            source = x if offer and x is not None else torch.empty(0, dtype=spec[0], device=device)
+            plan = channel.plan(plans.scatter, [source], label, spec, root, dim, sizes)
+            return channel.execute_into(plan, source, outputs)
 
         if offer and x is not None:
-            return channel.issue(run, "scatter", label, x.device, async_op)
-        return channel.issue(on_current_stream(run), "scatter", label, CPU, async_op)
+            return channel.issue(run, "scatter", label, x.device, async_op, outputs)
+        return channel.issue(on_current_stream(run), "scatter", label, CPU, async_op, outputs)
 
     def gather(
         self,
@@ -193,6 +197,7 @@ class Group:
         root: int = 0,
         dim: int = 0,
         *,
+        out: Tensor | None = None,
         sizes: Sequence[int] | None = None,
         label: str = "",
         async_op: bool = False,
@@ -201,14 +206,14 @@ class Group:
         if not self.is_member:
             return wrap(x, async_op)
         channel, root, sizes = self._channel, plans.check_rank("root", root, self.size), _sizes(sizes)
-        dim = plans.check_dim(dim, check_tensors([x])[0].shape)
+        dim, outputs = plans.check_dim(dim, check_tensors([x])[0].shape), _outputs(out if self.rank == root else None)
 
         def run() -> Tensor | None:
             lengths = sizes or self._lengths(channel.header("gather", "", label, root), x, dim, "sizes")
-            (whole,) = channel.execute(channel.plan(plans.gather, [x], label, root, dim, lengths), [x])
+            whole = channel.execute_into(channel.plan(plans.gather, [x], label, root, dim, lengths), x, outputs)
             return whole if self.rank == root else None
 
-        return channel.issue(run, "gather", label, x.device, async_op)
+        return channel.issue(run, "gather", label, x.device, async_op, outputs)
 
     def all_to_all(
         self,
@@ -216,6 +221,7 @@ class Group:
         split_dim: int = 0,
         concat_dim: int = 0,
         *,
+        out: Tensor | None = None,
         split_sizes: Sequence[int] | None = None,
         concat_sizes: Sequence[int] | None = None,
         label: str = "",
@@ -231,6 +237,7 @@ class Group:
         channel, sent, received = self._channel, _sizes(split_sizes), _sizes(concat_sizes)
         dims = [plans.check_dim(dim, check_tensors([x])[0].shape) for dim in (split_dim, concat_dim)]
         channel.plan(plans.all_to_all, [x], label, *dims, sent, None)
+        outputs = _outputs(out)
 
         def run() -> Tensor:
             header = channel.header("all_to_all", "", label)
@@ -243,9 +250,9 @@ class Group:
                 )
             else:
                 plan = channel.plan(plans.all_to_all, [x], label, *dims, None, None)
-            return channel.execute(plan, [x])[0]
+            return channel.execute_into(plan, x, outputs)
 
-        return channel.issue(run, "all_to_all", label, x.device, async_op)
+        return channel.issue(run, "all_to_all", label, x.device, async_op, outputs)
 
     def _lengths(self, header: Call, x: Tensor, dim: int, argument: str) -> plans.Sizes:
         """Every rank's length along `dim`, if the ranks hold the parts that `torch.tensor_split` would give."""
@@ -273,7 +280,7 @@ class Group:
             return wrap(None, async_op)
         channel, to = self._channel, self._peer("to", to)
         check_tensors([x])
-        send = partial(messages.send, channel, x, to, label)
+        send = partial(self._mail.send, x, to, label)
         if x.is_cpu and not channel.may_write(x):
             return wrap(channel.followed(send, "send", label)(), async_op)
         # An asynchronous call may be writing `x`, so this message, and those after it, keep their place in the order.
@@ -282,13 +289,14 @@ class Group:
             channel.note_writer(result)
         return result
 
-    def recv(self, source: int, *, label: str = "", async_op: bool = False) -> Any:
-        """The next tensor that the rank `source` has sent."""
+    def recv(self, source: int, *, out: Tensor | None = None, label: str = "", async_op: bool = False) -> Any:
+        """The next tensor that the rank `source` has sent. `out` must have its shape and dtype."""
         if not self.is_member:
             return wrap(None, async_op)
         channel, source = self._channel, self._peer("source", source)
         inbox = channel.inbox(source)
-        receive = channel.followed(on_current_stream(partial(messages.recv, channel, source, label)), "recv", label)
+        _outputs(out)
+        receive = channel.followed(on_current_stream(partial(self._mail.recv, source, label, out)), "recv", label)
         return inbox.submit(receive) if async_op else inbox.run(receive)
 
     def _peer(self, what: str, rank: int) -> int:
@@ -418,6 +426,13 @@ class Group:
     def duplicate(self, name: str) -> "Group":
         """A new group of the same members, with an order of its own."""
         return self.split([range(self.size)], name=name)
+
+
+def _outputs(out: Tensor | None) -> list[Tensor] | None:
+    if out is None:
+        return None
+    check_writable(outputs := check_tensors([out], "out takes"))
+    return outputs
 
 
 def _sizes(sizes: Iterable[int] | None) -> plans.Sizes | None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from shardmesh.comm.observe import logger
-from shardmesh.comm.runtime import current
+from shardmesh.comm.runtime import current, parked
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Handle(Generic[T]):
     def wait(self) -> T:
         """Waits for the operation, and returns its result or raises its error."""
         if not self._finished:
-            self._event.wait()
+            self._park()
         if self._error is not None:
             raise self._error
         return self._value
@@ -76,6 +76,17 @@ class Handle(Generic[T]):
             yield from asyncio.sleep(pause).__await__()
             pause = min(pause * 2 + 1e-5, 2e-3)
         return self.wait()
+
+    def _park(self) -> None:
+        thread = threading.get_ident()
+        before, parked[thread] = parked.get(thread), lambda: not self._finished
+        try:
+            self._event.wait()
+        finally:
+            if before:
+                parked[thread] = before
+            else:
+                parked.pop(thread, None)
 
     def _finish(self) -> None:
         self._finished = True

@@ -15,8 +15,13 @@ from shardmesh.comm.plans import Cut, Plan
 
 _NEVER = -(2**62)
 _MADV_HUGEPAGE = 14
-HUGE = 2**25
-"""The C library maps every block of this many bytes anew, while it reuses smaller ones."""
+HUGE = 2**22
+"""A block of this many bytes holds a whole huge page, wherever it starts."""
+
+copy_bytes = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+"""`ctypes.memmove` that keeps the GIL, which can take longer to get back than a message takes to copy."""
 
 
 def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -50,6 +55,7 @@ def check_outputs(out: Any, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor
     outputs = check_tensors(out, "out takes")
     if len(outputs) != len(inputs):
         raise ValueError(f"out has {len(outputs)} tensors for {len(inputs)} inputs")
+    check_writable(outputs)
     for output, shape, x in zip(outputs, plan.shapes, inputs):
         if output.shape != shape or output.dtype != x.dtype or output.device != x.device:
             raise ValueError(
@@ -65,15 +71,15 @@ def check_writable(tensors: Sequence[Tensor]) -> None:
             raise ValueError("cannot write to an expanded tensor, whose elements share memory: clone() it first")
 
 
-def _is_dense(x: Tensor) -> bool:
+def is_dense(x: Tensor) -> bool:
     return x.is_contiguous() and not x.is_conj() and not x.is_neg()
 
 
 def pack(x: Tensor, cut: Cut = None) -> Tensor:
     """The values of `x` in one run of memory, with the ranks' parts one after another."""
     if cut is None:
-        return x if _is_dense(x) else torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
-    packed = torch.empty(x.numel(), dtype=x.dtype, device=x.device)
+        return x if is_dense(x) else fresh(x, x.shape).copy_(x)
+    packed = fresh(x, [x.numel()])
     for run, part in _runs(packed, x, cut):
         run.copy_(part)
     return packed
@@ -90,12 +96,12 @@ def unpack(packed: Tensor, output: Tensor, cut: Cut) -> None:
         part.copy_(run)
 
 
-def landing(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], fresh: bool) -> list[Tensor]:
+def landing(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], new: bool) -> list[Tensor]:
     """Where the transport should write: the outputs themselves, or stand-ins for those that it could not take."""
-    direct = [cut is None and (fresh or _is_dense(output)) for output, cut in zip(outputs, plan.joins)]
-    if not fresh and any(direct) and _overlap(plan, rank, sources, outputs, direct):
+    direct = [cut is None and (new or is_dense(output)) for output, cut in zip(outputs, plan.joins)]
+    if not new and any(direct) and _overlap(plan, rank, sources, outputs, direct):
         direct = [False] * len(outputs)
-    return [x if ok else torch.empty(x.shape, dtype=x.dtype, device=x.device) for x, ok in zip(outputs, direct)]
+    return [x if ok else fresh(x, x.shape) for x, ok in zip(outputs, direct)]
 
 
 def needs_no_copy(plan: Plan, rank: int, inputs: Sequence[Tensor], out: Sequence[Tensor] | None) -> bool:

@@ -15,23 +15,34 @@ class Event(Protocol):
     def wait(self, timeout: float | None = None) -> bool: ...
 
 
+parked: dict[int | None, Callable[[], bool]] = {}
+"""For threads that only this library can wake, by their idents: whether it has yet to."""
+
+
 class Worker:
     """A thread that runs what it is given, and ends when it is stopped or forgotten."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, args=(self._jobs,), name=name, daemon=True)
+        self._unfinished: list[None] = []
+        self._thread = threading.Thread(target=self._serve, args=(self._jobs, self._unfinished), name=name, daemon=True)
         self._thread.start()
         self._finish = weakref.finalize(self, self._jobs.put, None)
 
     @staticmethod
-    def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]", unfinished: list[None]) -> None:
         current.in_background = True
-        while job := jobs.get():
-            job()
-            del job
+        parked[threading.get_ident()] = lambda: not unfinished
+        try:
+            while job := jobs.get():
+                job()
+                del job
+                unfinished.pop()
+        finally:
+            del parked[threading.get_ident()]
 
     def run(self, job: Callable[[], None]) -> None:
+        self._unfinished.append(None)
         self._jobs.put(job)
 
     def stop(self) -> None:

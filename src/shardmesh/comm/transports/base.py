@@ -22,6 +22,8 @@ from shardmesh.errors import CommunicationError, CommunicationTimeoutError, Peer
 
 Tensors = Sequence[Tensor]
 
+_SAME_ORDER = "Ranks must make their calls in the same order, across groups too, and each recv needs a send."
+
 
 class DeviceType(StrEnum):
     CPU = "cpu"
@@ -190,16 +192,21 @@ class Transport(ABC):
 
     def deadlock(self, waits: Mapping[int, str]) -> RankMismatchError:
         """The error for ranks, numbered as in the world, that wait for each other in the calls `waits`."""
-        remedy = "Ranks must make their calls in the same order, across groups too, and each recv needs a send."
-        return self._disagreement("deadlock: ranks wait for each other in different calls", waits, remedy)
+        return self._disagreement("deadlock: ranks wait for each other in different calls", waits, _SAME_ORDER)
 
-    def timed_out(self, text: str, missing: Iterable[int]) -> CommunicationTimeoutError:
-        """The error for a wait, in the call `text`, for ranks that never came."""
+    def timed_out(
+        self, text: str, missing: Iterable[int], waits: Mapping[int, str] | None = None
+    ) -> CommunicationTimeoutError:
+        """The error for a wait, in the call `text`, for ranks that never came. `waits` is as for `deadlock`."""
         missing, timeout = sorted(missing), self.members.config.timeout
+        why = (
+            f"Ranks of the world are waiting in other calls:\n{tabulate(waits)}\n{_SAME_ORDER}\n"
+            if waits
+            else "A missing rank is stopped, stuck, or waiting in another call or group. "
+        )
         return CommunicationTimeoutError(
             f"timed out after {timeout:g} s waiting for {self._name(missing)} in {text}\n"
-            "A missing rank is stopped, stuck, or waiting in another call or group. "
-            "If it is only slow, raise CommunicationConfig(timeout=...).",
+            f"{why}If a rank is only slow, raise CommunicationConfig(timeout=...).",
             timeout=timeout,
             missing=missing,
             **self._origin(),

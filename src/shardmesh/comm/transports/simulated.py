@@ -1,6 +1,5 @@
 """Ranks as threads of one process, of which one runs at a time: quick, deterministic and open to a debugger."""
 
-import random
 import threading
 import time
 from collections import defaultdict, deque
@@ -8,27 +7,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from shardmesh._random import random_state, set_random_state
 from shardmesh.comm.calls import Call, fold
 from shardmesh.comm.runtime import Runtime, current
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
 from shardmesh.errors import CommunicationError
-
-
-def _get_random_state() -> tuple[Any, ...]:
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return torch.get_rng_state(), random.getstate(), np.random.get_state(), cuda
-
-
-def _set_random_state(state: tuple[Any, ...]) -> None:
-    torch.set_rng_state(state[0])
-    random.setstate(state[1])
-    np.random.set_state(state[2])
-    torch.cuda.set_rng_state_all(state[3])
 
 
 class _Task:
@@ -44,7 +31,8 @@ class Simulator:
     """Decides which thread runs. Only that thread touches the simulator, so nothing here needs a lock."""
 
     def __init__(self, size: int) -> None:
-        self._outer_state = _get_random_state()
+        self._gpus = range(torch.cuda.device_count())
+        self._outer_state = random_state(self._gpus)
         self.ranks = [SimulatedRank(self, index, self._outer_state) for index in range(size)]
         self.meetings: dict[str, _Meeting] = {}
         self.ready: deque[_Task] = deque()
@@ -67,7 +55,7 @@ class Simulator:
             self._idle.wait(2)
             raise
         finally:
-            _set_random_state(self._outer_state)
+            set_random_state(self._outer_state, self._gpus)
         for thread in self._threads:
             thread.join()
 
@@ -111,8 +99,8 @@ class Simulator:
         task = self.ready.popleft()
         if task.rank is not self._running:
             if self._running is not None:
-                self._running.random_state = _get_random_state()
-            _set_random_state(task.rank.random_state)
+                self._running.random_state = random_state(self._gpus)
+            set_random_state(task.rank.random_state, self._gpus)
             self._running = task.rank
         task.baton.release()
 
@@ -120,7 +108,7 @@ class Simulator:
 class SimulatedRank(Runtime):
     """A rank of a simulator. It is its own worker: each background job gets a thread that waits for the baton."""
 
-    def __init__(self, simulator: Simulator, index: int, random_state: tuple[Any, ...]) -> None:
+    def __init__(self, simulator: Simulator, index: int, random_state: dict[str, Any]) -> None:
         super().__init__()
         self.simulator, self.index, self.random_state = simulator, index, random_state
 

@@ -11,9 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardmesh.comm import messages, plans
+from shardmesh.comm import plans
 from shardmesh.comm.calls import describe
-from shardmesh.comm.channel import Channel
+from shardmesh.comm.group import Group
 from shardmesh.comm.handle import Handle
 from shardmesh.comm.packing import check_tensors, check_writable
 from shardmesh.comm.runtime import Worker
@@ -39,9 +39,10 @@ class _Request:
 class Mailbox:
     """A thread for each source reads while some receive is for that source, and keeps what nobody has asked for."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, group: Group) -> None:
+        self._mail, channel = group._mail, group._channel
         self._channel, self._rank, self._size = channel, channel.members.rank, channel.members.size
-        self._matching, self._sending = threading.Lock(), threading.Lock()
+        self._matching = threading.Lock()
         self._reading = [threading.Lock() for _ in range(self._size)]
         self._requests: list[_Request] = []
         self._early: list[tuple[int, int, Tensor]] = []
@@ -51,10 +52,7 @@ class Mailbox:
         check_tensors(x, "send takes")
         if plans.check_rank("dst", to, self._size) == self._rank:
             return self._deliver(to, tag, x.to("cpu", copy=True))
-        x = x.cpu()  # So the message belongs to no stream until a receive has matched it.
-        with self._sending:
-            messages.send(self._channel, torch.tensor(tag, device="cpu"), to, "tag")
-            messages.send(self._channel, x, to, "")
+        self._mail.send(x.cpu(), to, "", tag)  # On the CPU it belongs to no stream until a receive has matched it.
 
     def recv(self, x: Tensor, source: int | None, tag: int) -> Handle[int]:
         check_writable(check_tensors(x, "recv takes"))
@@ -108,8 +106,8 @@ class Mailbox:
         time.sleep(min((time.monotonic() - request.posted) / 8, 0.02))
 
     def _fetch(self, source: int) -> None:
-        tag = int(messages.recv(self._channel, source, "tag"))
-        self._deliver(source, tag, messages.recv(self._channel, source, ""))
+        tag = self._mail.peek(source).tag
+        self._deliver(source, tag, self._mail.recv(source, ""))
 
     def _deliver(self, source: int, tag: int, message: Tensor) -> None:
         with self._matching:

@@ -29,7 +29,7 @@ class ProcessGroup(PythonProcessGroup):
     def __init__(self, store: dist.Store, group: Group) -> None:
         super().__init__(store, group.rank, group.size, "shardmesh")
         self.group = group
-        self._mailbox = Mailbox(group._channel)
+        self._mailbox = Mailbox(group)
         group._channel.outlives_shutdown = True
 
     def _run(self, opts: Any, outputs: list[Tensor], fn: Callable[[], object], like: Tensor | None = None) -> Work:

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh.comm.packing import copy_bytes
 from shardmesh.comm.transports.base import Members, Tensors
 from shardmesh.comm.transports.network.connect import Connections
 
@@ -32,26 +33,20 @@ _HEADER = struct.Struct("<qqqq")  # Kind, messages received so far, a number, th
 _FOREVER = timedelta(days=36500)
 
 
-# Unlike `ctypes.memmove` this keeps the GIL, which can take longer to get back than a message takes to copy.
-_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
-
-
 def empty(nbytes: int) -> Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
 def pack(tensors: Tensors, address: int) -> None:
     for x in tensors:
-        _move(address, x.data_ptr(), x.nbytes)
+        copy_bytes(address, x.data_ptr(), x.nbytes)
         address += x.nbytes
 
 
 def unpack(body: Body, tensors: Tensors) -> None:
     address = body.data_ptr() if isinstance(body, Tensor) else ctypes.cast(body, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
     for x in tensors:
-        _move(x.data_ptr(), address, x.nbytes)
+        copy_bytes(x.data_ptr(), address, x.nbytes)
         address += x.nbytes
 
 
@@ -121,7 +116,7 @@ class Link:
                 return None
             self._said_farewell = kind is Kind.FAREWELL
             start = _HEADER.pack(kind, self._received, number, length) + words
-            _move(message.data_ptr(), start, len(start))
+            copy_bytes(message.data_ptr(), start, len(start))
             work = self.start("send", message, Tag.HEADER)
             if work is not None:
                 self._sent += 1

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import struct
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-_DIGEST_BYTES = 16
+_SEAL = struct.Struct("<QQ")
 
 
 def _folders() -> Iterator[Path]:
@@ -27,9 +28,15 @@ def _folders() -> Iterator[Path]:
             yield private
 
 
-def _intact(content: bytes) -> bytes | None:
-    digest, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return data if digest == xxhash.xxh3_128_digest(data) else None
+def seal(data: bytes) -> bytes:
+    return _SEAL.pack(len(data), xxhash.xxh3_64_intdigest(data)) + data
+
+
+def unseal(content: bytes | memoryview) -> bytes | None:
+    """The data that `seal` put at the start of `content`, unless it is damaged or only partly written."""
+    length, digest = _SEAL.unpack(bytes(content[: _SEAL.size]).ljust(_SEAL.size))
+    data = bytes(content[_SEAL.size : _SEAL.size + length])
+    return data if digest == xxhash.xxh3_64_intdigest(data) else None
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
@@ -37,17 +44,17 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
     data = None
     for folder in _folders():
         with suppress(OSError):
-            if kept := _intact((folder / name).read_bytes()):
+            if kept := unseal((folder / name).read_bytes()):
                 return kept
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             with open(folder / name, "ab+") as file:
                 fcntl.lockf(file, fcntl.LOCK_EX)
                 file.seek(0)
-                if kept := _intact(file.read()):
+                if kept := unseal(file.read()):
                     return kept
                 data = data or make()
                 file.truncate(0)
-                file.write(xxhash.xxh3_128_digest(data) + data)
+                file.write(seal(data))
             return data
     return data or make()

@@ -5,9 +5,10 @@ import json
 import operator
 import os
 import pickle
+import threading
 import time
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from shardmesh.comm.packing import HUGE, alias, extent, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport
-from shardmesh.comm.transports.shm import binding, engine, loader, views
+from shardmesh.comm.transports.shm import binding, deadlocks, engine, loader, views
 from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, bytes_at, ring_bytes
 from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.programs import Builder
@@ -46,7 +47,8 @@ class _Layout:
     def __init__(self, size: int) -> None:
         self.notes = -(-(engine.CORES + 8 * size) // _PAGE) * _PAGE
         """For each rank, a word that says that it has left, then the error that made it leave."""
-        self.counters = self.notes + size * _NOTE_BYTES
+        self.reports = self.notes + size * _NOTE_BYTES
+        self.counters = self.reports + size * deadlocks.REPORT_BYTES
         self.slots = self.counters + -(-size * size * COUNTER_BYTES // _PAGE) * _PAGE
         self.rings = self.slots + -(-size * 2 * engine.SLOT_STRIDE // _PAGE) * _PAGE
         self.nbytes = self.rings + size * size * ring_bytes(size)
@@ -74,6 +76,10 @@ class ShmTransport(Transport):
         self._pids, self._sources = pids, array("q", pids)
         self._spare = torch.empty(engine.SLOT_BYTES, dtype=torch.uint8, device="cpu")
         self._processes: dict[int, psutil.Process] = {}
+        self._mailboxes: dict[tuple[int, int], Mailbox] = {}
+        self._has_left = bytes_at(segment.address + self._layout.notes, self.size * _NOTE_BYTES)[::_NOTE_BYTES]
+        reports = bytes_at(segment.address + self._layout.reports, self.size * deadlocks.REPORT_BYTES)
+        self._board: object = deadlocks.Board(reports, pids, segment)
         self._key: Callable[..., int] | None = None
         state[engine.RANK], state[engine.SIZE] = self.rank, self.size
         state[engine.SEGMENT], state[engine.SLOTS] = segment.address, segment.address + self._layout.slots
@@ -160,12 +166,15 @@ class ShmTransport(Transport):
 
     def _finish(self, call: Call, status: int) -> None:
         """Takes over a program that the engine could not finish."""
-        segment, started, step = self._open(), time.monotonic(), self.state[engine.STEP]
+        segment = self._open()
+
+        def resume() -> bool:
+            nonlocal status
+            step, status = self.state[engine.STEP], _run(address_of(self.state), 0, engine.ASLEEP)
+            return status != engine.WAITING or step != self.state[engine.STEP]
+
         while status == engine.WAITING:
-            if step != self.state[engine.STEP]:
-                started, step = time.monotonic(), self.state[engine.STEP]
-            self._watch(segment, call.text, started, self._missing)
-            status = _run(address_of(self.state), 0, engine.ASLEEP)
+            self._wait(segment, call.text, self._missing, resume)
         if status == engine.DONE:
             return
         if status == engine.ABANDONED:
@@ -191,15 +200,36 @@ class ShmTransport(Transport):
     def _missing(self) -> list[int]:
         return [rank for rank in range(self.size) if _word(self._flag(rank)).value < self.state[engine.STEP]]
 
-    def _watch(self, segment: Segment, text: str, started: float, missing: Callable[[], Iterable[int]]) -> None:
-        """Raises if a wait can no longer end well."""
-        self._open()
+    def _wait(self, segment: Segment, text: str, missing: Callable[[], list[int]], nap: Callable[[], bool]) -> None:
+        """Calls `nap` until it tells of progress, and raises if the wait can no longer end well."""
+        started = reported = time.monotonic()
+        reports: dict[int, deadlocks.Report] = {}
+        try:
+            while True:
+                self._open()
+                now, error = time.monotonic(), self._loss(segment, missing)
+                if now - reported > deadlocks.INTERVAL or (error and reports):  # The first to find one may have left.
+                    reported, pids = now, frozenset(self._pids[peer] for peer in missing())
+                    wait = deadlocks.Wait(f'{text}  on group "{self.members.name}"', pids, started, now)
+                    reports = deadlocks.exchange(self.members.ranks[self.rank], wait)
+                    if waits := deadlocks.find(reports):
+                        raise self.deadlock(waits)
+                if error:
+                    raise error
+                if self.expired(started) and (late := missing()):
+                    known = filter(None, (reports.get(self._pids[peer]) for peer in late))
+                    raise self.timed_out(text, late, {each.rank: each.text for each in known if each.checked > now - 1})
+                if nap():
+                    return
+        finally:
+            deadlocks.waits.pop(threading.get_ident(), None)
+
+    def _loss(self, segment: Segment, missing: Callable[[], list[int]]) -> CommunicationError | None:
         for peer in missing():
             error = self._farewell(segment, peer) or (None if self._is_alive(peer) else self.lost(peer))
             if error is not None and peer in missing():  # It may have done its part just before it went.
-                raise error
-        if self.expired(started) and (late := list(missing())):
-            raise self.timed_out(text, late)
+                return error
+        return None
 
     def _is_alive(self, peer: int) -> bool:
         try:
@@ -220,27 +250,31 @@ class ShmTransport(Transport):
         return segment
 
     def _mailbox(self, segment: Segment, source: int, target: int) -> Mailbox:
-        return Mailbox(segment, self._layout.counters, self._layout.rings, self.size, source * self.size + target)
+        if (mailbox := self._mailboxes.get((source, target))) is None:
+            mailbox = Mailbox(
+                segment, self._layout.counters, self._layout.rings, self.size, source * self.size + target
+            )
+            self._mailboxes[source, target] = mailbox
+        return mailbox
 
     def send(self, tensor: Tensor, to: int) -> None:
         segment = self._open()
-        if error := self._farewell(segment, to):
+        if self._has_left[to] and (error := self._farewell(segment, to)):
             raise error
         self._mailbox(segment, self.rank, to).write(tensor.data_ptr(), tensor.nbytes)
 
     def recv(self, tensor: Tensor, source: int) -> None:
         segment, address, left = self._open(), tensor.data_ptr(), tensor.nbytes
         mailbox = self._mailbox(segment, source, self.rank)
+        manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
 
         def missing() -> list[int]:
             return [source] if mailbox.waiting() < mailbox.next_piece(left) else []
 
         while left:
-            nbytes, started = mailbox.next_piece(left), time.monotonic()
-            manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
-            while not mailbox.await_piece(nbytes, manner):
-                manner = engine.ASLEEP
-                self._watch(segment, f"recv(source={source})", started, missing)
+            if not mailbox.await_piece(nbytes := mailbox.next_piece(left), manner):
+                nap = partial(mailbox.await_piece, nbytes, engine.ASLEEP)
+                self._wait(segment, f"recv(source={source})", missing, nap)
             nbytes = mailbox.read_piece(address, nbytes)
             address, left = address + nbytes, left - nbytes
 
@@ -269,7 +303,8 @@ class ShmTransport(Transport):
 
     def close(self, error: CommunicationError | None) -> None:
         segment, self._error = self._open(), error or self._error
-        self._segment = None
+        self._segment = self._board = None
+        self._mailboxes.clear()
         note, data = segment.address + self._layout.notes + self.rank * _NOTE_BYTES, pickle.dumps(error)
         data = data if len(data) <= _NOTE_BYTES - 8 else pickle.dumps(None)
         bytes_at(note + 8, len(data))[:] = data

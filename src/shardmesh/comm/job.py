@@ -47,18 +47,22 @@ def init(
     config = check_config(config)
     if dist.is_initialized() and rank in (None, dist.get_rank()) and size in (None, dist.get_world_size()):
         assert dist.group.WORLD is not None
-        store, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
-    else:
-        rank, size = _position(rank, size)
-        if (
-            joined is not None
-            and joined._channel.pid != os.getpid()
-            and (joined.rank, joined.size) == (rank, size) != (0, 1)
-        ):
-            return joined  # A fork of a rank, such as a DataLoader worker, would wait in vain to join a second time.
-        store = _store(rank, size, config)
-        if torch.cuda.device_count() > 1 and not torch.cuda.is_initialized():
-            device()  # So that "cuda" means this rank's own GPU, unless the program has chosen already.
+        return enter(
+            connect(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), backend, config)
+        )
+    rank, size = _position(rank, size)
+    if (
+        joined is not None
+        and joined._channel.pid != os.getpid()
+        and (joined.rank, joined.size) == (rank, size) != (0, 1)
+    ):
+        return joined  # A fork of a rank, such as a DataLoader worker, would wait in vain to join a second time.
+    return join(_store(rank, size, config), rank, size, backend, config)
+
+
+def join(store: dist.Store, rank: int, size: int, backend: str | None, config: CommunicationConfig) -> Group:
+    if torch.cuda.device_count() > 1 and not torch.cuda.is_initialized():
+        device()  # So that "cuda" means this rank's own GPU, unless the program has chosen already.
     return enter(connect(store, rank, size, backend, config))
 
 

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
 
 from shardmesh.comm import job, registry
 from shardmesh.comm.pickling import Failure, dumps
@@ -90,7 +91,7 @@ def _serve(rank: int, connection: Connection) -> None:
     torch.seed()  # Forked ranks would otherwise draw the same numbers, which separate processes do not.
     np.random.seed()
     while True:
-        port, size, directory = connection.recv()
+        port, size, directory, store, number = connection.recv()
         task = connection.recv_bytes()
         os.environ.update(
             RANK=str(rank),
@@ -105,15 +106,17 @@ def _serve(rank: int, connection: Connection) -> None:
         )
         try:
             os.chdir(directory)
-            reply = dumps(_run(task))
+            reply = dumps(_run(task, rank, size, store and dist.PrefixStore(str(number), dist.FileStore(store))))
         except BaseException as error:
             reply = pickle.dumps(Failure.of(error))
         sys.stdout.flush()
         connection.send_bytes(reply)
 
 
-def _run(task: bytes) -> object:
+def _run(task: bytes, rank: int, size: int, store: dist.Store | None) -> object:
     fn, args, backend, config, factories = pickle.loads(task)
     for factory in factories:
         registry.register_backend(factory)
-    return run_rank(lambda: job.init(backend, config), fn, args)
+    return run_rank(
+        lambda: job.join(store, rank, size, backend, config) if store else job.init(backend, config), fn, args
+    )

@@ -20,7 +20,7 @@ from shardmesh.comm.channel import Channel
 from shardmesh.comm.packing import copy_bytes, fresh, is_dense, pack
 from shardmesh.comm.transports.staged import Staged
 
-_ENVELOPE_BYTES = 1024
+_ENVELOPE_BYTES = 512
 
 
 class _Header(NamedTuple):

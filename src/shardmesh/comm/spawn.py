@@ -133,6 +133,26 @@ def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...], backend: str | No
         raise
 
 
+class _Master:
+    """What listens at a job's MASTER_PORT. Its store starts when a rank connects, as `init_process_group` does."""
+
+    def __init__(self) -> None:
+        self.unserved = [socket.create_server(("127.0.0.1", 0), backlog=4096)]
+        self.port = self.unserved[0].getsockname()[1]
+
+    def serve(self) -> None:
+        descriptor = self.unserved.pop().detach()
+        self._store: object = dist.TCPStore("127.0.0.1", self.port, is_master=True, master_listen_fd=descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._store = None  # A traceback, which a notebook keeps, would keep it listening.
+        for listener in self.unserved:
+            listener.close()
+
+
 class Processes:
     """Local processes that can run one job after another.
 
@@ -153,9 +173,12 @@ class Processes:
             f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; "
             f"main({descriptors}, {backend!r}, {os.getpid()}, {list(preload)!r})"
         )
+        # Ranks meet in a file: each client of a TCPStore asks the name server about loopback, which can take seconds.
+        self._files = [os.memfd_create("meeting")] if sys.platform == "linux" else []
+        self._jobs = 0
         self._launcher = subprocess.Popen(
             [sys.executable, "-c", code, *sys.argv[1:]],
-            pass_fds=descriptors,
+            pass_fds=descriptors + self._files,
             env=os.environ | {"OMP_NUM_THREADS": share},
         )
         for connection in theirs:
@@ -170,23 +193,19 @@ class Processes:
 
     def run(self, task: bytes, size: int) -> list[Any]:
         """Runs a task from `pickle_task` on the first `size` processes."""
-        self.reusable = False
-        with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-            port = listener.getsockname()[1]
-            store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-        try:
+        self.reusable, self._jobs = False, self._jobs + 1
+        meeting = f"/proc/self/fd/{self._files[0]}" if self._files else None
+        with _Master() as master:
             for connection in self._ranks[:size]:
                 with suppress(ConnectionError):  # The launcher will tell how the rank died.
-                    connection.send((port, size, os.getcwd()))
+                    connection.send((master.port, size, os.getcwd(), meeting, self._jobs))
                     connection.send_bytes(task)
-            results, errors = self._collect(size)
-        finally:
-            del store  # A traceback, which a notebook keeps, would keep it listening.
+            results, errors = self._collect(size, master)
         if errors:
             raise _first_cause(errors)
         return [results[rank] for rank in range(size)]
 
-    def _collect(self, size: int) -> tuple[dict[int, Any], dict[int, BaseException]]:
+    def _collect(self, size: int, master: _Master) -> tuple[dict[int, Any], dict[int, BaseException]]:
         results: dict[int, Any] = {}
         errors: dict[int, BaseException] = {}
         deaths: dict[int, BaseException] = {}
@@ -195,9 +214,14 @@ class Processes:
         while len(results) + len(errors) + len(deaths) < size:
             if deadline is None and (errors or deaths):
                 deadline = time.monotonic() + _GRACE
-            ready = wait([*listening, self._control], deadline and max(0, deadline - time.monotonic()))
+            ready = wait(
+                [*listening, self._control, *master.unserved], deadline and max(0, deadline - time.monotonic())
+            )
             if not ready:
                 break
+            if any(listener in ready for listener in master.unserved):
+                master.serve()
+                continue
             if connection := next((c for c in listening if c in ready), None):  # A rank's result comes before its exit.
                 rank = listening.pop(connection)
                 try:
@@ -231,6 +255,8 @@ class Processes:
                 self._launcher.wait(10 if self.reusable else 0.3)
         finally:
             self._control.close()
+            while self._files:
+                os.close(self._files.pop())
             with suppress(subprocess.TimeoutExpired):
                 self._launcher.wait(1)
             self._launcher.kill()

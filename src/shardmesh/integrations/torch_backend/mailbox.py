@@ -20,6 +20,36 @@ from shardmesh.comm.runtime import Worker
 from shardmesh.errors import RankMismatchError
 from shardmesh.integrations.torch_backend.work import Promise
 
+_SMALL = 2**16
+"""Up to this many bytes, a message is read sooner by whoever waits for it than by another thread."""
+
+
+class _Receipt(Promise):
+    """A handle whose receive is put off until someone asks: `start(waiting)` then reads, or has a thread read."""
+
+    start: Callable[[bool], None] | None = None
+
+    def _start(self, waiting: bool) -> None:
+        start, self.start = self.start, None
+        if start is not None:
+            start(waiting)
+
+    def wait(self) -> int:
+        self._start(True)
+        return super().wait()
+
+    def done(self) -> bool:
+        self._start(False)
+        return super().done()
+
+    def try_wait(self, timeout: float) -> bool:
+        self._start(False)
+        return super().try_wait(timeout)
+
+    def add_done_callback(self, callback: Callable[[Handle[int]], object]) -> None:
+        self._start(False)
+        super().add_done_callback(callback)
+
 
 @dataclass(eq=False)
 class _Request:
@@ -30,7 +60,7 @@ class _Request:
     target: Tensor
     stream: torch.cuda.Stream | None
     posted: float = field(default_factory=time.monotonic)
-    handle: Promise = field(default_factory=Promise)
+    handle: _Receipt = field(default_factory=_Receipt)
 
     def takes(self, source: int, tag: int) -> bool:
         return tag == self.tag and self.source in (None, source)
@@ -42,7 +72,7 @@ class Mailbox:
     def __init__(self, group: Group) -> None:
         self._mail, channel = group._mail, group._channel
         self._channel, self._rank, self._size = channel, channel.members.rank, channel.members.size
-        self._matching = threading.Lock()
+        self._matching = threading.RLock()
         self._reading = [threading.Lock() for _ in range(self._size)]
         self._requests: list[_Request] = []
         self._early: list[tuple[int, int, Tensor]] = []
@@ -64,12 +94,26 @@ class Mailbox:
             index = next((i for i, (sender, tag, _) in enumerate(self._early) if request.takes(sender, tag)), None)
             if index is None:
                 self._requests.append(request)
-                read = self._poll if source in (None, self._rank) else self._read
-                self._readers[source].run(partial(self._serve, read, request))
+                if x.nbytes <= _SMALL and source not in (None, self._rank):
+                    request.handle.start = partial(self._start, request)
+                else:
+                    self._start(request, False)
                 return request.handle
             sender, _, message = self._early.pop(index)
         request.handle.keep(lambda: self._fill(request, sender, message))
         return request.handle
+
+    def _start(self, request: _Request, waiting: bool) -> None:
+        source = request.source
+        if source is None or source == self._rank:
+            self._readers[source].run(partial(self._serve, self._poll, request))
+        elif waiting and self._reading[source].acquire(False):
+            try:
+                self._serve(lambda _: self._fetch(source), request)
+            finally:
+                self._reading[source].release()
+        else:
+            self._readers[source].run(partial(self._serve, self._read, request))
 
     def _serve(self, read: Callable[[_Request], None], request: _Request) -> None:
         try:
@@ -106,18 +150,33 @@ class Mailbox:
         time.sleep(min((time.monotonic() - request.posted) / 8, 0.02))
 
     def _fetch(self, source: int) -> None:
-        tag = self._mail.peek(source).tag
-        self._deliver(source, tag, self._mail.recv(source, ""))
+        header = self._mail.peek(source)
+        if (request := self._match(source, header.tag)) is None:
+            self._deliver(source, header.tag, self._mail.recv(source, ""))
+        else:
+            fits = request.stream is None and (header.like.dtype, header.shape) == (
+                request.target.dtype,
+                request.target.shape,
+            )
+            out = request.target if fits else None
+            request.handle.keep(lambda: self._fill(request, source, self._mail.recv(source, "", out)))
+
+    def _match(self, source: int, tag: int) -> _Request | None:
+        """Takes out the oldest receive that is for such a message."""
+        with self._matching:
+            if request := next((request for request in self._requests if request.takes(source, tag)), None):
+                self._requests.remove(request)
+            return request
 
     def _deliver(self, source: int, tag: int, message: Tensor) -> None:
         with self._matching:
-            request = next((request for request in self._requests if request.takes(source, tag)), None)
-            if request is None:
+            if (request := self._match(source, tag)) is None:
                 return self._early.append((source, tag, message))
-            self._requests.remove(request)
         request.handle.keep(lambda: self._fill(request, source, message))
 
     def _fill(self, request: _Request, source: int, message: Tensor) -> int:
+        if message is request.target:
+            return source
         if (message.dtype, message.shape) != (request.target.dtype, request.target.shape):
             sent, wanted = (describe(x.dtype, x.shape) for x in (message, request.target))
             error = RankMismatchError(

@@ -179,7 +179,9 @@ class ProcessGroup(PythonProcessGroup):
         (out,), root = _data(outputs), getattr(opts, "rootRank", opts)
         parts = self._equal_parts(inputs, out, root, "scatter_list")
         whole, label = _joined(parts) if parts else None, f"parts of {describe(out.dtype, out.shape)}"
-        return self._run(opts, outputs, lambda: _fill([out], [self.group.scatter(whole, root, label=label)]))
+        return self._run(
+            opts, outputs, lambda: _into(out, functools.partial(self.group.scatter, whole, root, label=label))
+        )
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
@@ -187,7 +189,7 @@ class ProcessGroup(PythonProcessGroup):
         out, x = _data([output, input])
         _check_dtypes([out], x, "output")
         sent, received = self._elements(x, input_sizes), self._elements(out, output_sizes)
-        return self._run(opts, [output], lambda: _fill([out], [self._swap(x.flatten(), sent, received)]))
+        return self._run(opts, [output], lambda: _into(out, functools.partial(self._swap, x.flatten(), sent, received)))
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
         targets, sources = _data(outputs), _data(inputs)
@@ -195,8 +197,8 @@ class ProcessGroup(PythonProcessGroup):
         received, whole = self._sizes(targets, sources[self.group.rank], "output_tensor_list"), _joined(sources)
         return self._run(opts, outputs, lambda: _split_into(targets, self._swap(whole, sent, received)))
 
-    def _swap(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return self.group.all_to_all(x, split_sizes=sent, concat_sizes=received)
+    def _swap(self, x: Tensor, sent: list[int], received: list[int], out: Tensor | None = None) -> Tensor:
+        return self.group.all_to_all(x, out=out, split_sizes=sent, concat_sizes=received)
 
     # The names of PyTorch before 2.13.
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -289,6 +291,14 @@ def _joined(parts: list[Tensor]) -> Tensor:
 def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources):
         target.copy_(source.view(target.shape))
+
+
+def _into(target: Tensor, call: Callable[..., Tensor]) -> None:
+    """Fills `target` with the flat result of a call that takes `out`."""
+    if target.is_contiguous():
+        call(out=target.view(-1))
+    else:
+        _fill([target], [call()])
 
 
 def _split_into(parts: list[Tensor], whole: Tensor) -> None:

@@ -73,6 +73,14 @@ def _ring(bell: int) -> None:
 
 
 @inline
+def _note_core(segment: int, rank: int) -> int:
+    core = sched_getcpu()
+    if words(segment + CORES)[rank] != core:
+        words(segment + CORES)[rank] = core
+    return core
+
+
+@inline
 def _reached(flags: int, count: int, value: int) -> bool:
     rank = 0
     while rank < count and load_acquire(flags + rank * 2 * SLOT_STRIDE) >= value:
@@ -106,13 +114,13 @@ def _nap(bell: int, flags: int, count: int, value: int) -> None:
 
 
 @inline
-def _wait(segment: int, flags: int, count: int, value: int, manner: int, core: int) -> bool:
-    """Whether `count` flags reached `value`, within the manner's patience and one nap."""
+def _wait(segment: int, flags: int, count: int, value: int, manner: int, first: int, core: int) -> bool:
+    """Whether the flags of `count` ranks from `first` reached `value`, within the manner's patience and one nap."""
     start = spins = 0
     while not _reached(flags, count, value):
         in_the_way = False  # Spinning is pointless while a rank that we wait for needs this very core.
         for rank in range(count):
-            if words(segment + CORES)[rank] == core and load_acquire(flags + rank * 2 * SLOT_STRIDE) < value:
+            if words(segment + CORES)[first + rank] == core and load_acquire(flags + rank * 2 * SLOT_STRIDE) < value:
                 in_the_way = True
         spins += 1
         if in_the_way or spins % 32 == 0:
@@ -197,9 +205,7 @@ def run(address: int, program_address: int, manner: int) -> int:
         state[SEQUENCE] += 1
     program, segment = words(state[PROGRAM]), state[SEGMENT]
     while state[ROUND] < program[ROUNDS]:
-        core = sched_getcpu()
-        if words(segment + CORES)[state[RANK]] != core:
-            words(segment + CORES)[state[RANK]] = core
+        core = _note_core(segment, state[RANK])
         if not state[POSTED]:
             state[STEP] += 1
             _run_rows(address, FIRST_PUT, program[PUTS])
@@ -209,7 +215,7 @@ def run(address: int, program_address: int, manner: int) -> int:
             words(flag)[1] = program[DIGEST]
             store_release(flag, state[STEP])
             state[POSTED] = 1
-        if not _wait(segment, flags, state[SIZE], state[STEP], manner, core):
+        if not _wait(segment, flags, state[SIZE], state[STEP], manner, 0, core):
             return WAITING
         _ring(segment)
         # This changes nothing, but claims the next flag's cache line while nobody is looking at it.
@@ -227,9 +233,9 @@ def run(address: int, program_address: int, manner: int) -> int:
 
 
 @compiled
-def await_word(segment: int, address: int, value: int, manner: int) -> int:
-    """Whether the word at `address` reached `value`. If so, what was stored before it can be read."""
-    return _wait(segment, address, 1, value, manner, -1)
+def await_word(segment: int, rank: int, peer: int, address: int, value: int, manner: int) -> int:
+    """Whether the word of `peer` at `address` reached `value`. If so, what was stored before it can be read."""
+    return _wait(segment, address, 1, value, manner, peer, _note_core(segment, rank))
 
 
 @compiled

@@ -90,6 +90,7 @@ def address(fn: Function) -> int:
     return _engine()(fn.__name__)
 
 
-def function(fn: Function) -> Function:
-    """A `compiled` function, to be called from Python. It runs without the GIL."""
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + fn.__code__.co_argcount))(address(fn))
+def function(fn: Function, *, keep_gil: bool = False) -> Function:
+    """A `compiled` function, to be called from Python."""
+    prototype = ctypes.PYFUNCTYPE if keep_gil else ctypes.CFUNCTYPE
+    return prototype(*[ctypes.c_int64] * (1 + fn.__code__.co_argcount))(address(fn))

@@ -17,7 +17,7 @@ _WRITTEN, _READ, _ENDS = 0, 8, 16
 COUNTER_BYTES = 8 * (_ENDS + _PLACES)
 _PUNCH_HOLE = 3
 
-_await_word, _publish = map(loader.function, (engine.await_word, engine.publish))
+await_word, publish = loader.function(engine.await_word), loader.function(engine.publish, keep_gil=True)
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
@@ -34,7 +34,8 @@ def ring_bytes(size: int) -> int:
 class Mailbox:
     """One pair's stream. `counters` and `rings` are where those of all pairs start in the segment."""
 
-    def __init__(self, segment: Segment, counters: int, rings: int, size: int, pair: int) -> None:
+    def __init__(self, segment: Segment, counters: int, rings: int, size: int, source: int, target: int) -> None:
+        self._source, self._target, pair = source, target, source * size + target
         self._segment, self._block = segment, ring_bytes(size) // _PLACES
         self._counters = segment.address + counters + pair * COUNTER_BYTES
         self._words = (ctypes.c_int64 * (_ENDS + _PLACES)).from_address(self._counters)
@@ -51,7 +52,8 @@ class Mailbox:
         return min(nbytes, self._block - self._words[_READ] % self._block)
 
     def await_piece(self, nbytes: int, manner: int) -> bool:
-        return _await_word(self._segment.address, self._counters + 8 * _WRITTEN, self._words[_READ] + nbytes, manner)
+        written, needed = self._counters + 8 * _WRITTEN, self._words[_READ] + nbytes
+        return await_word(self._segment.address, self._target, self._source, written, needed, manner)
 
     def write(self, address: int, nbytes: int) -> None:
         words, segment, stop = self._words, self._segment, address + nbytes
@@ -61,14 +63,14 @@ class Mailbox:
             nbytes, last = min(stop - address, end - count), words[_ENDS + place]
             # The wait returns at once. It orders the receiver's reads of the last block before these writes.
             if not within and words[_READ] >= last:
-                _await_word(segment.address, self._counters + 8 * _READ, last, engine.HOLDING_GIL)
+                await_word(segment.address, self._source, self._target, self._counters + 8 * _READ, last, engine.ASLEEP)
                 words[_ENDS + place] = end
             if words[_ENDS + place] == end:
                 ctypes.memmove(self._ring + place * self._block + within, address, nbytes)
             else:
                 nbytes = os.pwrite(segment.descriptor, bytes_at(address, nbytes), self._overflow + count % self._span)
             address += nbytes
-            _publish(segment.address, self._counters + 8 * _WRITTEN, count + nbytes)
+            publish(segment.address, self._counters + 8 * _WRITTEN, count + nbytes)
 
     def read_piece(self, address: int, nbytes: int) -> int:
         """Reads a piece that has been awaited, or the start of it, and returns the number of bytes."""
@@ -81,7 +83,7 @@ class Mailbox:
             nbytes = os.preadv(segment.descriptor, [bytes_at(address, nbytes)], position)
             if count + nbytes == end:
                 _fallocate(segment.descriptor, _PUNCH_HOLE, position - within, self._block)
-        _publish(segment.address, self._counters + 8 * _READ, count + nbytes)
+        publish(segment.address, self._counters + 8 * _READ, count + nbytes)
         return nbytes
 
     def _locate(self, count: int) -> tuple[int, int, int]:

@@ -23,7 +23,7 @@ from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport
 from shardmesh.comm.transports.shm import binding, deadlocks, engine, loader, views
-from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, bytes_at, ring_bytes
+from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, await_word, bytes_at, publish, ring_bytes
 from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.programs import Builder
 from shardmesh.comm.transports.shm.segment import Segment, share
@@ -34,7 +34,7 @@ _NOTE_BYTES = 4 * _PAGE
 _SHORT = 2**16
 """A call on up to this many bytes keeps the GIL for a moment: getting it back could take far longer than the call."""
 
-_run, _await_word, _publish = map(loader.function, (engine.run, engine.await_word, engine.publish))
+_run = loader.function(engine.run)
 
 
 def _word(address: int) -> ctypes.c_int64:
@@ -240,7 +240,7 @@ class ShmTransport(Transport):
 
     def _farewell(self, segment: Segment, peer: int) -> CommunicationError | None:
         note = segment.address + self._layout.notes + peer * _NOTE_BYTES
-        if not (_word(note).value and _await_word(segment.address, note, 1, engine.HOLDING_GIL)):
+        if not (self._has_left[peer] and await_word(segment.address, self.rank, peer, note, 1, engine.HOLDING_GIL)):
             return None
         return self.blame(peer, pickle.loads(bytes_at(note + 8, _NOTE_BYTES - 8)))
 
@@ -251,9 +251,7 @@ class ShmTransport(Transport):
 
     def _mailbox(self, segment: Segment, source: int, target: int) -> Mailbox:
         if (mailbox := self._mailboxes.get((source, target))) is None:
-            mailbox = Mailbox(
-                segment, self._layout.counters, self._layout.rings, self.size, source * self.size + target
-            )
+            mailbox = Mailbox(segment, self._layout.counters, self._layout.rings, self.size, source, target)
             self._mailboxes[source, target] = mailbox
         return mailbox
 
@@ -308,7 +306,7 @@ class ShmTransport(Transport):
         note, data = segment.address + self._layout.notes + self.rank * _NOTE_BYTES, pickle.dumps(error)
         data = data if len(data) <= _NOTE_BYTES - 8 else pickle.dumps(None)
         bytes_at(note + 8, len(data))[:] = data
-        _publish(segment.address, note, 1)
+        publish(segment.address, note, 1)
         if self.state[engine.POSTED] and self._missing():
             # This rank has given up a call that it had entered. One that comes late must not think that it went well.
-            _publish(segment.address, self._flag(self.rank) + 8, -1)
+            publish(segment.address, self._flag(self.rank) + 8, -1)

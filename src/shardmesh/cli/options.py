@@ -13,7 +13,6 @@ import shardmesh as sm
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardmesh", description="Sharded training for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"shardmesh {sm.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_flags in (_train, _check, _plan, _export):
         summary = add_flags.__doc__

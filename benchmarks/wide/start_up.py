@@ -31,9 +31,10 @@ if __name__ == "__main__":
 
 
 def start_up() -> Iterator[tuple[str, float, float]]:
-    def python(*arguments: str, cache: bool = True) -> None:
+    def python(*arguments: str, cache: str = "") -> None:
         with tempfile.TemporaryDirectory() as folder:
-            extra = {"GLOO_SOCKET_IFNAME": "lo"} | ({} if cache else {"NUMBA_CACHE_DIR": folder})
+            extra = {"GLOO_SOCKET_IFNAME": "lo", "NUMBA_CACHE_DIR": cache.format(empty=folder)}
+            extra["TMPDIR"] = str(script.parent)
             command = [sys.executable, *arguments, folder]
             subprocess.run(command, check=True, capture_output=True, env=os.environ | extra)
 
@@ -45,10 +46,13 @@ def start_up() -> Iterator[tuple[str, float, float]]:
             "their import": partial(python, "-c", "from torch.distributed.fsdp import fully_shard"),
             **{name: partial(python, str(script), name) for name in ("spawn", "their spawn")},
             **{name: partial(python, *torchrun, str(script), name) for name in ("torchrun", "their torchrun")},
-            "cold": partial(python, str(script), "spawn", cache=False),
+            "cold": partial(python, str(script), "spawn", cache="{empty}"),
+            # Nothing can be made under a file, so this caches where a read-only install with no home folder does.
+            "read-only": partial(python, str(script), "spawn", cache=str(script)),
         }
         seconds = interleave(runs, rounds=3, warmup=0)
     yield "import", seconds["import"], seconds["their import"]
     yield "starting 2 ranks", seconds["spawn"], seconds["their spawn"]
     yield "starting 2 ranks with torchrun", seconds["torchrun"], seconds["their torchrun"]
-    yield "starting 2 ranks, empty Numba cache", seconds["cold"], seconds["their spawn"]
+    yield "starting 2 ranks, empty cache", seconds["cold"], seconds["their spawn"]
+    yield "starting 2 ranks, read-only install", seconds["read-only"], seconds["their spawn"]

@@ -61,6 +61,16 @@ def test_reductions_round_once_and_work_in_steps(ranks, hosts):
     ranks(run, 4, backend=None)
 
 
+def test_a_rank_that_only_sends_keeps_no_messages(ranks):
+    def run(world):
+        x, before = torch.ones(50_000), psutil.Process().memory_info().rss
+        for number in range(1000):
+            assert world.recv(0).eq(number).all() if world.rank else world.send(x.fill_(number), 1) is None
+        return psutil.Process().memory_info().rss - before
+
+    assert ranks(run, 2, backend="gloo")[0] < 50 << 20
+
+
 def test_a_tensor_of_over_2_gib_crosses_with_no_copy(ranks):
     def run(world):
         x = torch.empty(2**31 + 9, dtype=torch.uint8)  # The root never touches most of its pages.

@@ -14,9 +14,11 @@ from shardmesh.comm.calls import describe
 from shardmesh.comm.plans import Cut, Plan
 
 _NEVER = -(2**62)
-_MADV_HUGEPAGE = 14
-HUGE = 2**22
-"""A block of this many bytes holds a whole huge page, wherever it starts."""
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+LARGE = 2**22
+_HUGE = 2**25
+"""The C library maps every block of this many bytes anew, while it comes to reuse smaller ones."""
 
 copy_bytes = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -25,12 +27,19 @@ copy_bytes = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
 
 
 def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """A new tensor for a result. A large one asks for huge pages: faulting in small ones takes longer than the call."""
+    """A new tensor for a result. Faulting in a large one's pages one by one would take longer than the call.
+
+    A huge one asks for huge pages. A smaller one gets its pages all at once: a virtual machine may have handed its free
+    huge pages back to the host, and those then cost five times as much as the small ones that it has left.
+    """
     x = like.new_empty(*shape) if shape else like.new_empty(())
-    if x.nbytes >= HUGE and x.is_cpu and sys.platform == "linux":
-        skipped = -x.data_ptr() % mmap.PAGESIZE
-        length = (x.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.pythonapi.madvise(ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+    if x.nbytes >= LARGE and x.is_cpu and _libc:
+        page, is_mapped = mmap.PAGESIZE, ctypes.c_uint8()
+        start, stop = -(-x.data_ptr() // page) * page, (x.data_ptr() + x.nbytes) // page * page
+        _libc.mincore(ctypes.c_void_p(stop - page), ctypes.c_size_t(page), ctypes.byref(is_mapped))
+        if not is_mapped.value & 1:
+            advice = _MADV_HUGEPAGE if x.nbytes >= _HUGE else _MADV_POPULATE_WRITE
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
     return x
 
 
@@ -44,7 +53,14 @@ def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:
             raise TypeError(f"{what} plain tensors, not {type(x).__name__}: pass its local data, as from to_local()")
         if x.layout is not torch.strided or x.is_nested or x.is_quantized:
             raise TypeError(f"{what} dense tensors: convert a sparse, nested or quantized one first")
-        if x.data_ptr() <= x.storage_offset() * x.itemsize and not x.is_meta and x.numel():
+        try:
+            address = x.data_ptr()
+        except RuntimeError:
+            raise TypeError(
+                f"{what} tensors with memory of their own, which those inside torch.vmap, torch.func.grad and the like "
+                "lack: call it outside the transform, on the whole batch"
+            ) from None
+        if address <= x.storage_offset() * x.itemsize and not x.is_meta and x.numel():
             raise ValueError(f"{what} tensors with data, but the storage of {describe(x.dtype, x.shape)} was freed")
         if x is not tensors[0] and x.device != tensors[0].device:
             raise ValueError(f"{what} tensors on one device, not on {tensors[0].device} and {x.device}")

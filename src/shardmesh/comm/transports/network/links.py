@@ -27,8 +27,10 @@ from shardmesh.comm.transports.network.connect import Connections
 Body = bytes | Tensor
 """Bytes that have arrived."""
 
-_INLINE = 2 << 20
+_INLINE = 4 << 20
 """The bytes that may travel with headers, shared among a group's links. Copying them costs less than a round trip."""
+_COPIED = 64 << 10
+"""A body of up to this many bytes is copied out of the inbox. A longer one keeps its buffer, which is then reused."""
 _HEADER = struct.Struct("<qqqq")  # Kind, messages received so far, a number, the length of the body.
 _FOREVER = timedelta(days=36500)
 
@@ -90,9 +92,10 @@ class Link:
         self._links, self._gloo = links, gloo
         self._posting = threading.RLock()
         self._sent = self._received = 0
-        self._unconfirmed: deque[Any] = deque()  # Gloo stalls the connection if a pending send is freed.
+        # Gloo stalls the connection if a pending send is freed. Each entry is a send's work and its message.
+        self._unconfirmed: deque[tuple[Any, Tensor]] = deque()
         self._said_farewell = False
-        self._inbox = empty(_HEADER.size + links.inline)
+        self._inbox = links.buffer()
         self._listening = self.start("recv", self._inbox, Tag.HEADER)
         self.reader = threading.Thread(target=self._read, name=f"shardmesh link {peer}", daemon=True)
 
@@ -109,7 +112,7 @@ class Link:
         """Sends a message without waiting. Its body is a copy of `tensors`, or else `text`."""
         words = text.encode()
         length = sum([x.nbytes for x in tensors]) + len(words)
-        message = empty(_HEADER.size + length)
+        message = empty(_HEADER.size + length) if length <= _COPIED else self._links.buffer()[: _HEADER.size + length]
         pack(tensors, message.data_ptr() + _HEADER.size)
         with self._posting:
             if self._said_farewell:
@@ -120,8 +123,14 @@ class Link:
             work = self.start("send", message, Tag.HEADER)
             if work is not None:
                 self._sent += 1
-                self._unconfirmed.append(work)
+                self._unconfirmed.append((work, message))
             return work
+
+    def forget(self, work: Any) -> None:
+        """Frees the messages up to that of `work`, which has left."""
+        with self._posting:
+            while any(other is work for other, _ in self._unconfirmed):
+                self._links.reuse(self._unconfirmed.popleft()[1])
 
     def release(self) -> None:
         self._gloo = self._listening = None
@@ -140,8 +149,8 @@ class Link:
                     address = self._inbox.data_ptr()
                     kind, confirmed, number, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
                     body: Body
-                    if kind in (Kind.CALL, Kind.MAIL) and length > self._links.inline // 8:
-                        body, self._inbox = self._inbox[_HEADER.size :][:length], torch.empty_like(self._inbox)
+                    if kind in (Kind.CALL, Kind.MAIL) and length > _COPIED:
+                        body, self._inbox = self._inbox[_HEADER.size :][:length], self._links.buffer()
                     else:
                         body = ctypes.string_at(address + _HEADER.size, length)
                     # Listening again before the message is acted on lets the peer's next one leave at once.
@@ -149,7 +158,7 @@ class Link:
                     with self._posting:
                         self._received += 1
                         while len(self._unconfirmed) > self._sent - confirmed:
-                            self._unconfirmed.popleft()
+                            self._links.reuse(self._unconfirmed.popleft()[1])
                     self._act(kind, number, body)
         finally:
             self._note_gone()
@@ -195,11 +204,25 @@ class Links:
         self.disputed: set[int] = set()
         self.closed = False
         self._process = os.getpid()
+        self._spare: deque[Tensor] = deque(maxlen=members.size + 2)
         self._connections = Connections(members)
         peers = [peer for peer in range(members.size) if peer != members.rank]
         self.to = {peer: Link(self, self._connections.gloo, peer) for peer in peers}
         for link in self.to.values():
             link.reader.start()
+
+    def buffer(self) -> Tensor:
+        """Room for any message. Fresh pages would cost more than sending them does."""
+        try:
+            return self._spare.pop()
+        except IndexError:
+            with torch.inference_mode(False):
+                return empty(_HEADER.size + self.inline)
+
+    def reuse(self, body: Body) -> None:
+        """Takes back the buffer that `body` lies in, if it lies in one."""
+        if isinstance(body, Tensor) and body._base is not None:
+            self._spare.append(body._base)
 
     def close(self, cause: dict[str, Any], linger: float) -> None:
         """Says farewell, and gives it `linger` seconds to arrive: Gloo resets its sockets, dropping unsent bytes."""
@@ -216,6 +239,7 @@ class Links:
             self._join(0.1)
         for link in self.to.values():
             link.release()
+        self._spare.clear()
         del self._connections
 
     def _join(self, seconds: float) -> bool:

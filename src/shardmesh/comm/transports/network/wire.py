@@ -87,6 +87,7 @@ class Wire(Transport):
             self._finish(receives + sends, Tag.COLLECTIVE, self.watch)
         for packet, small in packets:
             unpack(packet, small)
+            self._links.reuse(packet)
 
     def _sort(self, tensors: Tensors) -> tuple[list[Tensor], list[Tensor], bool]:
         """The tensors that share a packet, those that travel alone, and whether the packet rides with the header."""
@@ -106,10 +107,12 @@ class Wire(Transport):
             works.append(link.start("send", tensor, Tag.MAIL))
         # The peer's reader takes the message whatever its rank is doing. Once it has left, this process may exit.
         self._finish([(to, work) for work in works], Tag.MAIL, self._watcher(f"send(to={to})"))
+        link.forget(works[0])  # The peer may never send anything that would confirm it.
 
     def recv(self, tensor: Tensor, source: int) -> None:
         data = self._take(self._links.to[source].mail, source, time.monotonic(), self._watcher(f"recv({source=})"))
         unpack(data, [tensor])
+        self._links.reuse(data)
 
     def has_mail(self, source: int) -> bool | None:
         link = self._links.to[source]

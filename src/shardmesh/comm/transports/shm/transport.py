@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call
 from shardmesh.comm.handle import Order
-from shardmesh.comm.packing import HUGE, alias, extent, fresh
+from shardmesh.comm.packing import LARGE, alias, extent, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport
@@ -131,7 +131,7 @@ class ShmTransport(Transport):
         ]
         like = out.shape == x.shape and x.is_contiguous()
         allocate = torch.empty_like if like else operator.methodcaller("new_empty", *out.shape or [()])
-        allocate = partial(fresh, shape=out.shape) if out.nbytes >= HUGE else allocate
+        allocate = partial(fresh, shape=out.shape) if out.nbytes >= LARGE else allocate
         fields = [address_of(program), *layouts, extent(x), extent(out), alias(plan, self.rank, 0, x, out)]
         words = array("q", (*fields, plan.call.nbytes <= _SHORT, id(allocate)))
         if (segment := self._segment) is not None:

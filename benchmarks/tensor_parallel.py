@@ -5,6 +5,7 @@ python -m benchmarks.tensor_parallel [--tasks train decode] [--ranks 2] [--token
 
 import argparse
 import contextlib
+import copy
 import functools
 import tempfile
 from collections.abc import Callable
@@ -24,6 +25,7 @@ CONTENDERS = {
     "shardmesh-mkl": "shardmesh, with oneDNN switched off",
     "pytorch": "PyTorch, column and row layers",
     "pytorch-tuned": "PyTorch, also shared inputs and a split vocabulary",
+    "alone": "a rank's share of the arithmetic alone, on PyTorch's kernels",
     "threads": "one process, a thread for each rank",
 }
 PROMPT = 16
@@ -49,8 +51,16 @@ def pytorch_plan(tuned: bool, training: bool) -> dict[str, theirs.ParallelStyle]
     return plan
 
 
+def share_of(model: torch.nn.Module, ranks: int) -> torch.nn.Module:
+    """A plain model with one rank's heads, hidden features and vocabulary. Its time is the floor for these kernels."""
+    config = copy.deepcopy(model.config)
+    for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"):
+        setattr(config, name, -(-getattr(config, name) // ranks))
+    return type(model)(config).to(model.device)
+
+
 def trainer(name: str, model: torch.nn.Module, tokens: int, results: list) -> Callable[[], None]:
-    ids = torch.randint(4096, (1, tokens)).to(model.device)
+    ids = torch.randint(4096, (1, tokens)).to(model.device) % model.config.vocab_size
     # PyTorch's fused AdamW cannot mix its DTensors with plain tensors in one group.
     groups = [[p for p in model.parameters() if isinstance(p, DTensor) is kind] for kind in (True, False)]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=1e-4, fused=True)
@@ -67,7 +77,7 @@ def trainer(name: str, model: torch.nn.Module, tokens: int, results: list) -> Ca
 
 
 def decoder(name: str, model: torch.nn.Module, tokens: int, results: list) -> Callable[[], None]:
-    ids = torch.randint(4096, (1, PROMPT)).to(model.device)
+    ids = torch.randint(4096, (1, PROMPT)).to(model.device) % model.config.vocab_size
     options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
     model.eval()
     return lambda: results.extend(model.generate(ids, **options)[0].tolist())
@@ -98,6 +108,8 @@ def measure(world: sm.Group, args: argparse.Namespace, folder: str) -> dict[str,
             model = small_llama().to(device)
             if name.startswith("shardmesh"):
                 sm.parallelize(model, world)
+            elif name == "alone":
+                model = share_of(model, world.size)
             elif name != "threads":
                 theirs.parallelize_module(model, mesh, pytorch_plan(name.endswith("tuned"), task == "train"))
             steps[name] = make(name, model, tokens, results[name])
@@ -105,9 +117,11 @@ def measure(world: sm.Group, args: argparse.Namespace, folder: str) -> dict[str,
             steps["shardmesh-mkl"] = functools.partial(without_onednn, steps["shardmesh-mkl"])
         if "threads" in steps:  # The other ranks sleep in the next barrier.
             steps["threads"] = functools.partial(with_threads, world.size, steps["threads"]) if not world.rank else int
+        if "alone" in steps:  # It too ends with the slower rank.
+            steps["alone"] = lambda step=steps["alone"]: (step(), world.barrier())
         calls = 3 if task == "train" else 1
         seconds[task] = interleave(steps, rounds=args.rounds, calls=calls, sync=world.barrier)
-        for name in args.contenders if world.rank == 0 else ():
+        for name in set(args.contenders) - {"alone"} if world.rank == 0 else ():
             torch.testing.assert_close(results[name], results[args.contenders[0]], rtol=2e-3, atol=0)
     dist.destroy_process_group()
     return seconds

@@ -13,6 +13,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import shardmesh as sm
@@ -221,6 +222,7 @@ HOLDERS = {
     "tensor": Holder,
     "floats": lambda y: Holder(F.one_hot(y, 4).float()),
     "list": lambda y: Holder(y.tolist()),
+    "private": lambda y: Holder(SimpleNamespace(_y=y.tolist()), lambda held: held._y),
     "array": lambda y: Holder(y.numpy()),
     "nested": lambda y: Holder([SimpleNamespace(y={"y": y})], lambda held: held[0].y["y"]),
     "slots": lambda y: Holder(Opaque(y), lambda held: held.x),
@@ -251,16 +253,31 @@ class Caching(nn.Sequential):
         return self[1](self[0](context.cache[: len(x)]) * context.mask)
 
 
-def test_ranks_may_differ_in_floats_that_the_model_does_not_use(ranks):
+def test_ranks_may_differ_in_what_an_object_holds_but_the_model_does_not_use(ranks):
     def run(world):
         reference = Caching(nn.Linear(3, 5), nn.Linear(5, 3))
         model, x = sm.parallelize(copy.deepcopy(reference), world), torch.eye(3)
         context = SimpleNamespace(cache=torch.full((9, 3), 1.0 + world.rank), mask=torch.arange(5.0), group=world)
         context.itself, context.log = context, logging.getLogger(f"rank {world.rank}")
+        context._hash, context.table = world.rank, {}
+        context.table["itself"] = context.table
         close(model(x, context), reference(x, context))
         context.mask = context.mask + world.rank
         with pytest.raises(sm.RankMismatchError, match="differs between tensor-parallel ranks"):
             model(x, context)
+
+    ranks(run, 2)
+
+
+def test_generate_takes_objects_that_differ_harmlessly(ranks):
+    def run(world):
+        reference, ids = models.llama().eval(), models.tokens(0)[:1]
+        model = sm.parallelize(copy.deepcopy(reference), world)
+        config = copy.deepcopy(model.generation_config)
+        config.max_new_tokens, config._original_object_hash = 3, world.rank  # a hash of text differs between processes
+        streamer = None if world.rank else transformers.TextStreamer(SimpleNamespace(decode=lambda tokens: ""))
+        tokens = model.generate(ids, generation_config=config, streamer=streamer)
+        assert torch.equal(tokens, reference.generate(ids, generation_config=config))
 
     ranks(run, 2)
 

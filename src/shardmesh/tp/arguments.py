@@ -29,26 +29,26 @@ class Leaf(NamedTuple):
 
 
 def leaves(arguments: Mapping[str, Any]) -> Iterator[Leaf]:
-    """Floating-point data inside an object is loose. Lists, tuples, mappings and dataclasses are no such objects."""
-    stack = [(name, value, False) for name, value in reversed(list(arguments.items()))]
+    """Private attributes are loose, and so is floating-point data in an object other than a container or dataclass."""
+    stack: list[tuple[str, Any, bool, tuple[Any, ...]]] = [(name, x, False, ()) for name, x in arguments.items()][::-1]
     seen: dict[int, Any] = {}  # It keeps temporaries alive, so that no id comes twice.
     while stack:
-        name, value, inside = stack.pop()
+        name, value, inside, above = stack.pop()
         parts: Iterable[tuple[str, Any]] = ()
         if isinstance(value, Tensor) and not (isinstance(value, DTensor) or value.is_meta or is_readable(value)):
             parts = [("", _dense_parts(value.detach()))]
         elif isinstance(value, np.ndarray) and value.dtype.hasobject:
             parts = [("", value.tolist())]
         elif isinstance(value, _SCALARS + _ARRAYS):
-            yield Leaf(name, value, inside and _is_inexact(value))
-        elif value is None or _is_local(value):
+            yield Leaf(name, value, "._" in name or (inside and _is_inexact(value)))
+        elif value is None or _is_local(value) or any(value is outer for outer in above):
             continue
         elif isinstance(value, Sequence):
             parts = [(f"[{index}]", item) for index, item in enumerate(value)]
         elif isinstance(value, Mapping):
             parts = [(f"[{key if isinstance(key, _SCALARS) else at!r}]", value[key]) for at, key in enumerate(value)]
         elif isinstance(value, Set):
-            yield Leaf(name, sorted(repr(item) for item in value if isinstance(item, _SCALARS)), False)
+            yield Leaf(name, sorted(repr(item) for item in value if isinstance(item, _SCALARS)), "._" in name)
         elif isinstance(value, Iterator):
             yield Leaf(name, None, True)
         elif isinstance(value, FunctionType | MethodType | functools.partial):
@@ -57,7 +57,7 @@ def leaves(arguments: Mapping[str, Any]) -> Iterator[Leaf]:
         elif id(value) not in seen:
             seen[id(value)] = value
             parts, inside = _state(value), inside or not dataclasses.is_dataclass(value)
-        stack += [(name + suffix, part, inside) for suffix, part in reversed(list(parts))]
+        stack += [(name + suffix, part, inside, (*above, value)) for suffix, part in reversed(list(parts))]
 
 
 def is_readable(tensor: Tensor) -> bool:

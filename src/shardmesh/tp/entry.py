@@ -41,6 +41,7 @@ class Entry(Forward):
         if outer is mesh:
             return map_tensors(self._leave, self.own(*args, **kwargs))
         verdict = self.agree(args, kwargs)
+        mesh.doubt_operands(verdict.doubtful)
         # If the batch is hidden from us, or may differ, the layers check their own inputs.
         if verdict.found and not verdict.doubtful:
             thread.checked, mesh.doubts_targets = mesh, False
@@ -56,7 +57,6 @@ class Entry(Forward):
         inputs = {f"args[{index}]": x for index, x in enumerate(args)} | kwargs | {"model.training": training}
         device = replicas.device_of(self.module)
         verdict = replicas.check_call(self.mesh, self.name, inputs, device, training, count != self.registrations)
-        self.mesh.doubt_operands(verdict.doubtful)
         if verdict.flagged:
             replicas.equalise(self.module, self.mesh)
             adapters.adopt(self.module, self.mesh)
@@ -86,9 +86,9 @@ class Generate(Entry):
     """While this runs, the model's logits are gathered, so that choosing a token is ordinary PyTorch."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.agree(args, kwargs)
+        verdict = self.agree(args, kwargs)
         outer, thread.generating = thread.generating, True
         try:
-            return map_tensors(self._leave, self.own(*args, **kwargs))
+            return self._finish(self.own(*args, **kwargs), verdict.doubtful)
         finally:
             thread.generating = outer

@@ -40,7 +40,8 @@ from shardmesh.checkpoint.folder import finish_freeing, sync
 from shardmesh.checkpoint.tensorfile import memory
 
 MIB = 2**20
-LAYERS = {"tiny": 2, "many": 128}  # of 16 small parameters each
+LAYERS = {"tiny": 2, "many": 64}  # of 16 small parameters each
+LARGE_ONLY = ("save, to an empty folder", "load, files on disk")
 
 
 def small_llama(layers):
@@ -50,7 +51,9 @@ def small_llama(layers):
 
 
 def adamw(model):
-    return torch.optim.AdamW(model.parameters(), fused=True)
+    parameters = list(model.parameters())
+    # On PyTorch's DTensors, the first fused step takes time that grows with the square of their number.
+    return torch.optim.AdamW(parameters, fused=len(parameters) < 1000, foreach=False)
 
 
 def stepped(model):
@@ -221,7 +224,7 @@ def calls(world, args, root):
         world.barrier()
         bench = Bench(world, root / size if size in LAYERS else args.model, root)
         for title, cases in bench.rows().items():
-            if any(text in title for text in args.only) and (size == "large" or "on disk" not in title):
+            if any(text in title for text in args.only) and (size == "large" or title not in LARGE_ONLY):
                 for who in cases:
                     bench.clear(who)
                 results[f"{size}: {title}"] = bench.measure(cases, args.rounds)
@@ -235,8 +238,7 @@ def commands(args, root):
     logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    optimizer = stepped(model)
-    sm.save(root / "ours", model, optimizer)
+    sm.save(root / "ours", model)
     dcp.save({"model": model.state_dict()}, checkpoint_id=root / "theirs")
     small_llama(LAYERS["tiny"]).save_pretrained(root / "tiny")
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}

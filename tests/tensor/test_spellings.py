@@ -154,3 +154,21 @@ def test_a_gathered_view_of_a_gradient_sees_it_accumulate(ranks):
         assert row.tolist() == [3, 3, 3, 3]
 
     ranks(run, 3)
+
+
+def test_as_strided_reads_the_storage_of_one_process_or_refuses(ranks):
+    def run(world):
+        for placement in (sm.Shard(0), sm.Shard(1), sm.Replicate()):
+            full = torch.arange(30.0).view(5, 6)
+            x = sm.distribute(full, sm.DeviceMesh(), [placement])
+            for view in (lambda x: x, torch.t, lambda x: x[1:], lambda x: x.t() * 2):
+                ours, theirs = (view(y).as_strided((3, 4), (2, 5)) for y in (x, full))
+                assert torch.equal(ours.full_tensor(), theirs)
+            for y in (x, full):
+                y.t().as_strided((4,), (7,)).zero_()
+            assert torch.equal(x.full_tensor(), full)
+            for call in (lambda x: x[:, ::2].as_strided((4,), (1,)), lambda x: x[1:].as_strided((4,), (1,), 2)):
+                with pytest.raises(RuntimeError, match="addresses the storage"):
+                    call(x)
+
+    ranks(run, 2)

@@ -130,6 +130,21 @@ def refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+@handler("as_strided torch.as_strided_copy as_strided_scatter resize_ resize_as_")
+def by_address(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """These read a tensor's storage. A gathered copy can stand for it only in the same order, and with no gaps."""
+    x, *rest = args or [kwargs.pop("input")]
+    reorders = type(x) is DTensor and func.__name__ in ("as_strided", "as_strided_copy") and not x.is_contiguous()
+    dense = x.permute(sorted(range(x.ndim), key=lambda dim: -x.stride(dim))) if reorders else x
+    offset = kwargs.get("storage_offset", dict(enumerate(rest)).get(2 + ("scatter" in func.__name__)))
+    if type(x) is DTensor and (not dense.is_contiguous() or (offset is not None and x._strides is not None)):
+        raise RuntimeError(
+            f"{func.__name__} addresses the storage under the view {x!r}, of which each rank has another part. "
+            "Call it on the view's base, or on x.clone(memory_format=torch.contiguous_format)."
+        )
+    return planned(OPS[func], (dense, *rest), kwargs)
+
+
 @fact([Tensor.data.__set__])  # type: ignore[attr-defined]
 def set_data(func: Any, x: DTensor, value: Tensor) -> None:
     """`x.data = value`. The shard stays the same leaf, with its gradient and hooks."""

@@ -1,9 +1,16 @@
-"""Collectives across two hosts, beside plain Gloo. Needs root: python -m benchmarks.hosts"""
+"""How soon failures are reported, and calls across two hosts beside Gloo. Needs root: python -m benchmarks.hosts"""
 
 import argparse
 import os
+import signal
 import sys
+import tempfile
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -57,7 +64,58 @@ def measure(options: argparse.Namespace) -> None:
         harness.print_table(title, ["operation", "bytes", "shardmesh, µs", "Gloo, µs", "speed-up"], rows)
         ratios = [row[-1] for row in rows]
         print(f"\nGeometric mean {harness.geometric_mean(ratios):.2f}×, worst {min(ratios):.2f}×")
+    replies(world, options.rounds)
     dist.destroy_process_group()
+
+
+def replies(world: sm.Group, rounds: int) -> None:
+    ends, rows = (0, world.size - 1), []
+
+    def echo(send: Callable[..., object], recv: Callable[..., object], x: Tensor) -> None:
+        for source, target in (ends, ends[::-1]) if world.rank in ends else ():
+            send(x, target) if world.rank == source else recv(x, source)
+
+    for x in (torch.zeros(4), torch.zeros(1 << 20)):
+        pair = {"ours": partial(echo, world.send, lambda x, source: world.recv(source, out=x), x)}
+        pair["gloo"] = partial(echo, dist.send, dist.recv, x)
+        ours, gloo = harness.interleave(pair, rounds=rounds, calls=5, sync=world.barrier).values()
+        rows.append([f"{x.nbytes:,}", ours * 1e6, gloo * 1e6, gloo / ours])
+    if world.rank == 0:
+        harness.print_table("A message and its reply", ["bytes", "shardmesh, µs", "Gloo, µs", "speed-up"], rows)
+
+
+def kill_one(world: sm.Group, folder: Path) -> None:
+    """Rank 2 dies in the middle of a large call. Each rank notes when it died, or when it heard."""
+
+    def die() -> None:
+        (folder / "death").write_text(repr(time.monotonic()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    x = world.all_gather(torch.ones(1 << 20))
+    if world.rank == 2:
+        threading.Timer(0.1, die).start()
+    with suppress(sm.PeerLostError):
+        while True:
+            world.all_gather(x)
+    (folder / f"heard {world.rank}").write_text(repr(time.monotonic()))
+
+
+def deadlock(world: sm.Group) -> float:
+    groups, start = [world.duplicate(name) for name in "ab"], time.monotonic()
+    with suppress(sm.RankMismatchError):
+        groups[world.rank].barrier()
+    return time.monotonic() - start
+
+
+def failures() -> None:
+    rows = [["a deadlock across groups", "shm", max(sm.spawn(deadlock, 2))]]
+    for backend in ("shm", "gloo"):
+        with tempfile.TemporaryDirectory() as name:
+            with suppress(sm.PeerLostError):
+                sm.spawn(kill_one, 4, folder := Path(name), backend=backend)
+            death, *heard = (float((folder / file).read_text()) for file in ("death", "heard 0", "heard 1", "heard 3"))
+        rows.append(["a killed rank", backend, max(heard) - death])
+    harness.print_table("Seconds until the last rank has raised; the bound is 1", ["failure", "backend", "s"], rows)
 
 
 def main() -> None:
@@ -71,6 +129,7 @@ def main() -> None:
     options = parser.parse_args()
     if "RANK" in os.environ:
         return measure(options)
+    failures()
     if why := namespaces.obstacle():
         sys.exit(why)
     env = os.environ | {"GLOO_SOCKET_IFNAME": namespaces.INTERFACE, "OMP_NUM_THREADS": "1"}

@@ -112,11 +112,15 @@ def test_bad_arguments_fail_before_anything_is_sent(ranks, backend, size):
             (IndexError, "dim 1 is out of range", lambda: world.all_gather(x, 1)),
             (TypeError, "not list", lambda: world.all_reduce([[1.0]])),
             (TypeError, "dense", lambda: world.all_reduce(x.to_sparse())),
+            (TypeError, "outside the transform", lambda: torch.vmap(world.all_reduce)(zeros(2, 6))),
+            (TypeError, "outside the transform", lambda: torch.func.grad(world.all_reduce)(zeros())),
             (TypeError, "wider dtype", lambda: world.all_reduce(x.to(torch.float8_e5m2))),
         ]:
             if world.rank == 0:
                 with pytest.raises(kind, match=words):
                     call()
+        constant = torch.ones(4)[::2]
+        assert torch.func.grad(lambda y: (y * world.all_reduce(constant)).sum())(zeros()) == 2 * size
         with pytest.raises(TypeError, match="cannot pickle the function of rank 0"):
             world.broadcast_object(lambda: None)
         with pytest.raises(TypeError, match="root of a scatter"):

@@ -9,11 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
+from shardmesh._torch.distributed import in_transform, outside_transforms
 from shardmesh._torch.versions import bump_versions
 from shardmesh.comm import observe, packing, registry
 from shardmesh.comm.calls import Call, ReduceOp
@@ -128,7 +130,7 @@ class Channel:
 
         self.insist()
         self._tried = tried
-        return self.order.submit(self.followed(run, call.name, call.label))
+        return self.order.submit(self.prepared(run, call.name, call.label))
 
     def insist(self) -> None:
         """Starts the clock of a barrier that was only tried."""
@@ -136,7 +138,9 @@ class Channel:
         self._tried = None
         self.host.patient_until = min(self.host.patient_until, time.monotonic())
 
-    def followed(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
+    def prepared(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
+        """`fn`, made ready to run as an operation."""
+        fn = partial(outside_transforms, fn) if in_transform() else fn
         return observe.follow(fn, name, label) if self._observers else fn
 
     def issue(
@@ -151,7 +155,7 @@ class Channel:
         """Runs `fn` in the group's order: now, or later for a handle. It `writes` to these of the caller's tensors."""
         if self._tried is not None or self.error is not None:
             self.insist()
-        fn = self.followed(fn, name, label)
+        fn = self.prepared(fn, name, label)
         if device is not CPU and device.type == "cuda":
             return self._issue_on_gpu(fn, device, async_op)
         if not async_op:

@@ -282,7 +282,7 @@ class Group:
         check_tensors([x])
         send = partial(self._mail.send, x, to, label)
         if x.is_cpu and not channel.may_write(x):
-            return wrap(channel.followed(send, "send", label)(), async_op)
+            return wrap(channel.prepared(send, "send", label)(), async_op)
         # An asynchronous call may be writing `x`, so this message, and those after it, keep their place in the order.
         result = channel.issue(send, "send", label, x.device, async_op)
         if async_op and x.is_cpu:
@@ -296,7 +296,7 @@ class Group:
         channel, source = self._channel, self._peer("source", source)
         inbox = channel.inbox(source)
         _outputs(out)
-        receive = channel.followed(on_current_stream(partial(self._mail.recv, source, label, out)), "recv", label)
+        receive = channel.prepared(on_current_stream(partial(self._mail.recv, source, label, out)), "recv", label)
         return inbox.submit(receive) if async_op else inbox.run(receive)
 
     def _peer(self, what: str, rank: int) -> int:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import Call
-from shardmesh.comm.transports.base import Tensors, Transport
+from shardmesh.comm.transports.base import Tensors, Transport, copy_all
 from shardmesh.errors import CommunicationError
 
 
@@ -16,17 +16,9 @@ class Alone(Transport):
 
     def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         self.barrier(call)
-        for source, target in zip(inputs, outputs):
-            if source.data_ptr() != target.data_ptr():
-                target.view(-1).copy_(source.view(-1))
+        copy_all(inputs, outputs)
 
     all_reduce = reduce_scatter = all_gather = all_to_all = broadcast
-
-    def send(self, tensor: Tensor, to: int) -> None:
-        raise AssertionError("a group of one has no peers")
-
-    def recv(self, tensor: Tensor, source: int) -> None:
-        raise AssertionError("a group of one has no peers")
 
     def close(self, error: CommunicationError | None) -> None:
         pass

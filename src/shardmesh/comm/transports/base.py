@@ -25,6 +25,18 @@ Tensors = Sequence[Tensor]
 _SAME_ORDER = "Ranks must make their calls in the same order, across groups too, and each recv needs a send."
 
 
+def flat(x: Tensor) -> Tensor:
+    """The elements of a contiguous tensor. Unlike `view`, this gives one element, or none, a stride of 1 too."""
+    return x.as_strided((x.numel(),), (1,))
+
+
+def copy_all(sources: Tensors, targets: Tensors) -> None:
+    """Copies contiguous tensors, except those that are their own targets."""
+    for source, target in zip(sources, targets):
+        if source.data_ptr() != target.data_ptr():
+            flat(target).copy_(flat(source))
+
+
 class DeviceType(StrEnum):
     CPU = "cpu"
     CUDA = "cuda"
@@ -140,13 +152,13 @@ class Transport(ABC):
     def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         """Rank `s` sends `call.counts[s][r]` elements to rank `r`. The one input and one output are in rank order."""
 
-    @abstractmethod
     def send(self, tensor: Tensor, to: int) -> None:
-        """Sends a non-empty tensor without waiting for the receiver. The caller may then overwrite it."""
+        """Sends a non-empty CPU tensor without waiting for the receiver. The caller may then overwrite it."""
+        raise NotImplementedError(f'backend "{self.members.backend}" carries no messages')
 
-    @abstractmethod
     def recv(self, tensor: Tensor, source: int) -> None:
         """Fills `tensor` with the oldest message from `source`, which has exactly as many bytes."""
+        raise NotImplementedError(f'backend "{self.members.backend}" carries no messages')
 
     @abstractmethod
     def close(self, error: CommunicationError | None) -> None:
@@ -242,6 +254,28 @@ class Transport(ABC):
 
     def _origin(self) -> dict[str, Any]:
         return {"rank": self.rank, "backend": self.members.backend}
+
+
+class UniformTransport(Transport):
+    """A transport in which one method serves every collective that moves data."""
+
+    @abstractmethod
+    def _move(self, method: str, call: Call, inputs: Tensors, outputs: Tensors) -> None: ...
+
+    def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("broadcast", call, inputs, outputs)
+
+    def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("all_reduce", call, inputs, outputs)
+
+    def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("reduce_scatter", call, inputs, outputs)
+
+    def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("all_gather", call, inputs, outputs)
+
+    def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._move("all_to_all", call, inputs, outputs)
 
 
 class Backend(Protocol):

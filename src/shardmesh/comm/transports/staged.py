@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import Call
-from shardmesh.comm.transports.base import Tensors, Transport
+from shardmesh.comm.transports.base import Tensors, Transport, UniformTransport
 from shardmesh.errors import CommunicationError
 
 
-class Staged(Transport):
+class Staged(UniformTransport):
     """Copies through host memory, on the current stream."""
 
     def __init__(self, host: Transport) -> None:
@@ -28,21 +28,6 @@ class Staged(Transport):
 
     def barrier(self, call: Call) -> None:
         self._host.barrier(call)
-
-    def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("broadcast", call, inputs, outputs)
-
-    def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("all_reduce", call, inputs, outputs)
-
-    def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("reduce_scatter", call, inputs, outputs)
-
-    def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("all_gather", call, inputs, outputs)
-
-    def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("all_to_all", call, inputs, outputs)
 
     def send(self, tensor: Tensor, to: int) -> None:
         self._host.send(self._buffer(tensor).copy_(tensor), to)

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardmesh.comm.calls import Call, fold
 from shardmesh.comm.plans import even_sizes
 from shardmesh.comm.transports.alone import Alone
-from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
+from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport, copy_all
 from shardmesh.comm.transports.network.wire import Wire
 
 Counts = Sequence[Sequence[int]]
@@ -79,7 +79,7 @@ class GlooTransport(Wire):
             self._meet_at_home(call)
             if self.rank == call.root:
                 self.exchange(peers, dict.fromkeys(peers & carries, inputs), {})
-                _copy(inputs, outputs)
+                copy_all(inputs, outputs)
             elif peers:
                 self.exchange(peers, {}, {call.root: outputs} if self.rank in carries else {})
             self._broadcast_at_home(call, outputs)
@@ -129,7 +129,7 @@ class GlooTransport(Wire):
 
     def _gather(self, call: Call, own: Tensors, runs: Runs) -> None:
         self.exchange(self._peers, dict.fromkeys(self._agents, own), {rank: runs[rank] for rank in self._clients})
-        _copy(own, runs[self.rank])
+        copy_all(own, runs[self.rank])
         self._spread_at_home(call, runs)
 
     def _scatter(self, call: Call, runs: Runs, outputs: Tensors) -> None:
@@ -169,12 +169,6 @@ class GlooTransport(Wire):
 
 def _runs(tensors: Tensors, counts: Counts) -> Runs:
     return list(zip(*(x.view(-1).split_with_sizes(list(sizes)) for x, sizes in zip(tensors, counts))))
-
-
-def _copy(sources: Tensors, targets: Tensors) -> None:
-    for source, target in zip(sources, targets):
-        if source.data_ptr() != target.data_ptr():
-            target.view(-1).copy_(source.view(-1))
 
 
 def _cut(tensors: Tensors, step: Step) -> Tensors:

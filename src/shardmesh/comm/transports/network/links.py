@@ -216,13 +216,12 @@ class Links:
         try:
             return self._spare.pop()
         except IndexError:
-            with torch.inference_mode(False):
-                return empty(_HEADER.size + self.inline)
+            return empty(_HEADER.size + self.inline)
 
     def reuse(self, body: Body) -> None:
         """Takes back the buffer that `body` lies in, if it lies in one."""
-        if isinstance(body, Tensor) and body._base is not None:
-            self._spare.append(body._base)
+        if isinstance(body, Tensor) and (memory := body.untyped_storage()).nbytes() == _HEADER.size + self.inline:
+            self._spare.append(empty(0).set_(memory))
 
     def close(self, cause: dict[str, Any], linger: float) -> None:
         """Says farewell, and gives it `linger` seconds to arrive: Gloo resets its sockets, dropping unsent bytes."""

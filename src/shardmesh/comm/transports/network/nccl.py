@@ -18,7 +18,7 @@ from shardmesh._torch.distributed import make_nccl, operation, options
 from shardmesh.comm.calls import Call, ReduceOp, fold
 from shardmesh.comm.plans import even_sizes
 from shardmesh.comm.transports.alone import Alone
-from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
+from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport, copy_all, flat
 from shardmesh.comm.transports.network.connect import patience
 from shardmesh.comm.transports.network.gloo import Counts
 from shardmesh.comm.transports.shm import segment
@@ -41,16 +41,16 @@ class NcclTransport(Transport):
     def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         for source, target in zip(inputs, outputs):
             if self.rank == call.root:
-                _copy(source, target)
+                copy_all([source], [target])
             self._broadcast(target, call.root)
 
     def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         native = []
-        for source, target in zip(map(_flat, inputs), map(_flat, outputs)):
+        for source, target in zip(map(flat, inputs), map(flat, outputs)):
             if not source.numel():
                 continue
             if _is_native(source.dtype, call.op):
-                _copy(source, target)
+                copy_all([source], [target])
                 native.append([_real(target)])
             else:
                 sizes = even_sizes(source.numel(), self.size)
@@ -61,7 +61,7 @@ class NcclTransport(Transport):
 
     def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         even, padded = [], []
-        for source, target, sizes in zip(map(_flat, inputs), map(_flat, outputs), call.counts):
+        for source, target, sizes in zip(map(flat, inputs), map(flat, outputs), call.counts):
             if not source.numel():
                 continue
             if not _is_native(source.dtype, call.op):
@@ -93,7 +93,7 @@ class NcclTransport(Transport):
 
     def _all_gather(self, inputs: Tensors, outputs: Tensors, counts: Counts) -> None:
         even, padded = [], []
-        for source, target, sizes in zip(map(_flat, inputs), map(_flat, outputs), counts):
+        for source, target, sizes in zip(map(flat, inputs), map(flat, outputs), counts):
             if not target.numel():
                 continue
             if min(sizes) == max(sizes):
@@ -105,7 +105,7 @@ class NcclTransport(Transport):
                 padded.append(([row[:size] for row, size in zip(rows, sizes)], target))
             else:
                 runs = target.split_with_sizes(sizes)
-                _copy(source, runs[self.rank])
+                copy_all([source], [runs[self.rank]])
                 for root, run in enumerate(runs):
                     self._broadcast(run, root)
         for wholes, parts in _by_dtype(even):
@@ -134,12 +134,6 @@ class NcclTransport(Transport):
             message = f'NCCL failed in group "{self.members.name}": {error}\nSet NCCL_DEBUG=WARN to hear its reason.'
             raise CommunicationError(message, rank=self.rank, backend=self.members.backend) from None
 
-    def send(self, tensor: Tensor, to: int) -> None:
-        raise AssertionError("messages pass through host memory")
-
-    def recv(self, tensor: Tensor, source: int) -> None:
-        raise AssertionError("messages pass through host memory")
-
     def close(self, error: CommunicationError | None) -> None:
         """Aborting frees a stream that waits for a lost rank. Either way out may wait for the others, so we do not."""
         if error is None and self.members.device.type == "cuda":
@@ -165,21 +159,12 @@ def _op(op: ReduceOp) -> Any:
     return getattr(dist.ReduceOp, op.name)
 
 
-def _flat(x: Tensor) -> Tensor:
-    return x.as_strided((x.numel(),), (1,))  # A view of one element, or of none, may have any stride.
-
-
 def _bytes(x: Tensor) -> Tensor:
-    return _flat(x).view(torch.uint8)
+    return flat(x).view(torch.uint8)
 
 
 def _real(x: Tensor) -> Tensor:
     return x.view(x.dtype.to_real()) if x.is_complex() else x
-
-
-def _copy(source: Tensor, target: Tensor) -> None:
-    if source.data_ptr() != target.data_ptr():
-        _flat(target).copy_(_flat(source))
 
 
 def _by_dtype(rows: Iterable[list[Tensor]]) -> list[list[list[Tensor]]]:

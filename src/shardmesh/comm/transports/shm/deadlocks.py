@@ -9,7 +9,7 @@ import pickle
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Container, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -65,10 +65,10 @@ _stuck: tuple[list[float], float] = [], inf
 """When this process's waits started, and since when it has been stuck in them."""
 
 
-def _could_call(thread: threading.Thread, waiting: Iterable[int]) -> bool:
+def _could_call(thread: threading.Thread, waiting: Container[int | None]) -> bool:
     if thread.ident in waiting or any(word in f"{type(thread).__module__} {thread.name}" for word in _BYSTANDERS):
         return False
-    is_parked: Callable[[], bool] | None = parked.get(thread.ident)
+    is_parked = parked.get(thread.ident)
     return not (is_parked and is_parked())
 
 

@@ -21,7 +21,7 @@ from shardmesh.comm.handle import Order
 from shardmesh.comm.packing import LARGE, alias, extent, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
-from shardmesh.comm.transports.base import Members, Tensors, Transport
+from shardmesh.comm.transports.base import Members, Tensors, Transport, UniformTransport
 from shardmesh.comm.transports.shm import binding, deadlocks, engine, loader, views
 from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, await_word, bytes_at, publish, ring_bytes
 from shardmesh.comm.transports.shm.native import address_of
@@ -62,7 +62,7 @@ def connect(members: Members) -> Transport | None:
     return ShmTransport(members, segment, pids, crowded=len(set().union(*cores)) < members.size)
 
 
-class ShmTransport(Transport):
+class ShmTransport(UniformTransport):
     """Every method holds the segment in a local variable, so that `close` from another thread cannot unmap it."""
 
     takes_views = True
@@ -95,21 +95,6 @@ class ShmTransport(Transport):
 
     def barrier(self, call: Call) -> None:
         self._move("barrier", call, (), ())
-
-    def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("broadcast", call, inputs, outputs)
-
-    def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("all_reduce", call, inputs, outputs)
-
-    def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("reduce_scatter", call, inputs, outputs)
-
-    def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("all_gather", call, inputs, outputs)
-
-    def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._move("all_to_all", call, inputs, outputs)
 
     def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
         self._move(plan.method, plan.call, inputs, outputs, (*plan.splits, *plan.joins))

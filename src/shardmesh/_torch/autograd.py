@@ -72,7 +72,8 @@ def will_accumulate(accumulator: Node) -> bool:
 def edge_to(wrapper: Tensor) -> GradientEdge:
     """The edge into a wrapper subclass itself, rather than into the tensor that it wraps."""
     with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
-        return GradientEdge(_Probe.apply(wrapper).grad_fn.next_functions[0][0], 0)
+        probe = _Probe.apply(wrapper)  # in torch 2.11 its node lives no longer than it does
+        return GradientEdge(probe.grad_fn.next_functions[0][0], 0)
 
 
 class _Probe(torch.autograd.Function):

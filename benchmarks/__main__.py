@@ -24,6 +24,7 @@ RUNS = {
     "hosts": "hosts",
     "torch-backend": "torch_backend",
     "checkpoints": "checkpoints --rounds 3",
+    "checkpoints-commands": "checkpoints --commands --rounds 2",
     "checkpoints-memory": "checkpoints --memory --ranks 4",
     "wide": "wide",
     "growth": "growth",

@@ -126,7 +126,9 @@ def test_a_rank_draws_only_its_rows_of_a_large_weight(ranks, monkeypatch):
     assert_equal(ranks(run, 4), [expected] * 4)
 
 
-@pytest.mark.parametrize("write", [nn.init.normal_, lambda weight: weight.data.zero_()], ids=["init", "data"])
+@pytest.mark.parametrize(
+    "write", [nn.init.normal_, nn.init.trunc_normal_, lambda weight: weight.data.zero_()], ids=["init", "skip", "data"]
+)
 @pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
 def test_a_write_that_was_not_recorded_is_an_error(ranks, tmp_path, write, axes):
     def run(world):

@@ -168,7 +168,7 @@ def _intercept_data_assignment(cls: type[Any]) -> None:
 
     A parameter takes the values. Any other tensor raises, from the one operator that the assignment calls.
     """
-    data: Any = Tensor.data
+    data: Any = torch.nn.Parameter.data  # which `empty_init` may have wrapped already
 
     def assign(parameter: Tensor, value: Any) -> None:
         data.__set__(parameter, value.detach().full_tensor() if type(value) is cls else value)

@@ -55,7 +55,7 @@ def _words_each(operator: Any, dtype: torch.dtype) -> int:
 def _skip(state: Tensor, count: int) -> Tensor:
     if not count:
         return state
-    twister = np.random.MT19937(0)
+    twister: Any = np.random.MT19937(0)
     twister.state = {"bit_generator": "MT19937", "state": twister_of(state)}
     if count >= _FAR:
         blocks, count = divmod(count, WORDS)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardmesh._torch.autograd import own_buffers, own_parameters
+from shardmesh._torch.initialisers import report_skipped_initialisers
 from shardmesh._torch.tensor import version
 from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import RECIPE, allocate, fill_all, listed, replace, tensors_of, unwrap
@@ -49,13 +50,16 @@ class _Recipe:
 
 @functools.cache
 def _follow_recipes() -> None:
-    """Makes copies of a parameter keep its recipe, and writes through `.data` count, which PyTorch's do not."""
+    """Makes copies of a parameter keep its recipe, and makes the writes count that PyTorch does not count."""
+
+    def count_write(x: Tensor) -> None:
+        torch.autograd.graph.increment_version(x._local if isinstance(x, DTensor) else x)
 
     def counting(data: Any) -> property:
         def assign(x: Tensor, value: Tensor) -> None:
             # `Module.to` assigns too, but then the tensor itself, or another dtype or order.
             if RECIPE in vars(x) and value is not x and (value.dtype, value.stride()) == (x.dtype, x.stride()):
-                torch.autograd.graph.increment_version(x.detach())
+                count_write(x)
             data.__set__(x, value)
 
         return property(lambda x: x.detach() if RECIPE in vars(x) else data.__get__(x), assign)
@@ -67,6 +71,7 @@ def _follow_recipes() -> None:
             vars(twin)[RECIPE] = _Recipe(recipe.tape, recipe.view, witness)
         return twin
 
+    report_skipped_initialisers(count_write)
     nn.Parameter.__deepcopy__ = copy  # type: ignore[assignment, method-assign]
     for cls in (nn.Parameter, DTensor):
         cls.data = counting(cls.data)  # type: ignore[assignment]
@@ -118,6 +123,7 @@ def empty_init() -> Iterator[None]:
         replace(x, value)
 
 
+@collector_paused()
 def materialize(model: M, device: torch.device | str | None = None) -> M:
     """Gives memory and initial values to whatever the model has on the meta device, and returns the model.
 

@@ -35,7 +35,7 @@ _MAX_CUT_DIMS = 8
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A manifest is many small objects with no cycles. They would set off full collections that cost more than it."""
+    """For work that makes many small objects and no garbage. They would set off collections that cost more than it."""
     if enabled := gc.isenabled():  # Or this could undo the `enable` of another thread, for good.
         gc.disable()
     try:

@@ -7,6 +7,7 @@ other way turns into a real one first, so no code can see the difference.
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -155,7 +156,7 @@ class Call:
     args: Any
     kwargs: Any
 
-    @property
+    @functools.cached_property
     def sources(self) -> list[Source]:
         return [x.source for x in leaves((self.args, self.kwargs)) if isinstance(x, _Operand)]
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike
+from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import allocate, fill_all, tensors_of
 from shardmesh.checkpoint.ranks import alone, everyone, together
 from shardmesh.checkpoint.tensorfile import Files, Source
@@ -35,6 +36,7 @@ _REFUSED = {
 _patching = threading.RLock()
 
 
+@collector_paused()
 def from_pretrained(
     cls: Any,
     name: PathLike,

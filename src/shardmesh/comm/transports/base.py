@@ -119,6 +119,9 @@ class Transport(ABC):
     takes_views = False
     """Whether `carry_out` may be used."""
 
+    expects_delay = False
+    """Whether the next wait is likely to be long, so that spinning would only keep a core from other threads."""
+
     def __init__(self, members: Members) -> None:
         self.members = members
         self.shortcuts: dict[int, Any] = {}

@@ -46,6 +46,7 @@ class HierarchicalTransport(GlooTransport):
                 call.name, op=op, root=self._keepers[call.root], counts=counts(), nbytes=nbytes
             )
             stage.digest, stage.text = call.digest, call.text
+        self._local.expects_delay = method in ("broadcast", "all_gather")  # These follow an exchange between hosts.
         try:
             getattr(self._local, method)(stage, inputs, outputs) if inputs else self._local.barrier(stage)
         except CommunicationError as error:

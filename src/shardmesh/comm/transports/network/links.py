@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.comm.packing import copy_bytes
+from shardmesh.comm.packing import copy_bytes, fresh
 from shardmesh.comm.transports.base import Members, Tensors
 from shardmesh.comm.transports.network.connect import Connections
 
@@ -31,6 +31,8 @@ _INLINE = 4 << 20
 """The bytes that may travel with headers, shared among a group's links. Copying them costs less than a round trip."""
 _COPIED = 64 << 10
 """A body of up to this many bytes is copied out of the inbox. A longer one keeps its buffer, which is then reused."""
+_KEPT = 32 << 20
+"""The longest buffer that is kept for reuse."""
 _HEADER = struct.Struct("<qqqq")  # Kind, messages received so far, a number, the length of the body.
 _FOREVER = timedelta(days=36500)
 
@@ -95,7 +97,7 @@ class Link:
         # Gloo stalls the connection if a pending send is freed. Each entry is a send's work and its message.
         self._unconfirmed: deque[tuple[Any, Tensor]] = deque()
         self._said_farewell = False
-        self._inbox = links.buffer()
+        self._inbox = links.buffer(_HEADER.size + links.inline)
         self._listening = self.start("recv", self._inbox, Tag.HEADER)
         self.reader = threading.Thread(target=self._read, name=f"shardmesh link {peer}", daemon=True)
 
@@ -112,7 +114,7 @@ class Link:
         """Sends a message without waiting. Its body is a copy of `tensors`, or else `text`."""
         words = text.encode()
         length = sum([x.nbytes for x in tensors]) + len(words)
-        message = empty(_HEADER.size + length) if length <= _COPIED else self._links.buffer()[: _HEADER.size + length]
+        message = empty(_HEADER.size + length) if length <= _COPIED else self._links.buffer(_HEADER.size + length)
         pack(tensors, message.data_ptr() + _HEADER.size)
         with self._posting:
             if self._said_farewell:
@@ -150,7 +152,7 @@ class Link:
                     kind, confirmed, number, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
                     body: Body
                     if kind in (Kind.CALL, Kind.MAIL) and length > _COPIED:
-                        body, self._inbox = self._inbox[_HEADER.size :][:length], self._links.buffer()
+                        body, self._inbox = self._inbox[_HEADER.size :][:length], self._links.buffer(len(self._inbox))
                     else:
                         body = ctypes.string_at(address + _HEADER.size, length)
                     # Listening again before the message is acted on lets the peer's next one leave at once.
@@ -171,7 +173,7 @@ class Link:
         elif kind == Kind.MAIL and number == len(body):
             self.mail.put(body)
         elif kind == Kind.MAIL:
-            data = empty(number)
+            data = self._links.buffer(number)
             if (work := self.start("recv", data, Tag.MAIL)) is not None:
                 work.wait(_FOREVER)
                 self.mail.put(data)
@@ -204,24 +206,28 @@ class Links:
         self.disputed: set[int] = set()
         self.closed = False
         self._process = os.getpid()
-        self._spare: deque[Tensor] = deque(maxlen=members.size + 2)
+        self._spare: deque[torch.UntypedStorage] = deque(maxlen=members.size + 2)
+        self._large: deque[torch.UntypedStorage] = deque(maxlen=1)
         self._connections = Connections(members)
         peers = [peer for peer in range(members.size) if peer != members.rank]
         self.to = {peer: Link(self, self._connections.gloo, peer) for peer in peers}
         for link in self.to.values():
             link.reader.start()
 
-    def buffer(self) -> Tensor:
-        """Room for any message. Fresh pages would cost more than sending them does."""
-        try:
-            return self._spare.pop()
-        except IndexError:
-            return empty(_HEADER.size + self.inline)
+    def buffer(self, nbytes: int) -> Tensor:
+        """Memory for a message, which has served before if possible: fresh pages cost more than sending them does."""
+        usual = _HEADER.size + self.inline
+        with suppress(IndexError):
+            memory = (self._spare if nbytes <= usual else self._large).pop()
+            if memory.nbytes() >= nbytes:
+                return empty(0).set_(memory)[:nbytes]
+        return fresh(empty(0), [max(nbytes, usual)])[:nbytes]
 
     def reuse(self, body: Body) -> None:
         """Takes back the buffer that `body` lies in, if it lies in one."""
-        if isinstance(body, Tensor) and (memory := body.untyped_storage()).nbytes() == _HEADER.size + self.inline:
-            self._spare.append(empty(0).set_(memory))
+        usual = _HEADER.size + self.inline
+        if isinstance(body, Tensor) and usual <= (memory := body.untyped_storage()).nbytes() <= _KEPT:
+            (self._spare if memory.nbytes() == usual else self._large).append(memory)
 
     def close(self, cause: dict[str, Any], linger: float) -> None:
         """Says farewell, and gives it `linger` seconds to arrive: Gloo resets its sockets, dropping unsent bytes."""
@@ -239,6 +245,7 @@ class Links:
         for link in self.to.values():
             link.release()
         self._spare.clear()
+        self._large.clear()
         del self._connections
 
     def _join(self, seconds: float) -> bool:

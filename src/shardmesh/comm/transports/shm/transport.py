@@ -144,7 +144,7 @@ class ShmTransport(UniformTransport):
             operands.append(x.data_ptr())
             operands.append(self._view(call, index, x, cuts[index]) if cuts else 0)
         self.state[engine.OPERANDS] = address_of(operands)
-        manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
+        manner = engine.BACKGROUND if current.in_background or self.expects_delay else engine.FOREGROUND
         if status := _run(address_of(self.state), address_of(program), manner):
             self._finish(call, status)
         del segment

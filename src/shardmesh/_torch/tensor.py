@@ -86,7 +86,8 @@ def intercept_custom_functions(cls: type[Tensor], before: Callable[..., Any], af
 
     def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
         for x in (*args, *kwargs.values()) if kwargs else args:
-            if type(x) is cls:
+            # Checkpointing in torch 2.11 keeps its inputs through this Function, and must get them back as they are.
+            if type(x) is cls and function.__name__ != "_NoopSaveInputs":
                 if (result := before(function, args, kwargs)) is not NotImplemented:
                     return result
                 break

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
-import torch
-
+from shardmesh._torch.profiler import open_span
 from shardmesh.comm.runtime import RankLocal, current
 
 if TYPE_CHECKING:
@@ -71,8 +70,7 @@ def observe(observer: Callable[[Record], None], origin: Callable[[], Any] | None
 def follow(fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
     """Notes where an operation is issued, and opens its span here: the profiler does not see progress threads."""
     origins = current.origins or {id(entry): entry.origin() for entry in observers.get() if entry.origin}
-    span = torch.profiler.record_function(f"shardmesh::{name} {label}".rstrip())
-    span.__enter__()
+    end_span = open_span(f"shardmesh::{name} {label}".rstrip())
 
     def run() -> T:
         outer, current.origins = current.origins, origins
@@ -80,7 +78,7 @@ def follow(fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
             return fn()
         finally:
             current.origins = outer
-            span.__exit__(None, None, None)
+            end_span()
 
     return run
 

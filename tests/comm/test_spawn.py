@@ -1,6 +1,7 @@
 """`spawn` returns results or the first cause, and leaves nothing behind."""
 
 import atexit
+import gc
 import ipaddress
 import linecache
 import os
@@ -69,7 +70,7 @@ def test_a_rank_ends_as_a_program_does_and_loads_only_what_it_uses(tmp_path):
         os.forgotten = open(tmp_path / f"open {world.rank}", "w")  # noqa: SIM115
         os.forgotten.write("kept")
         atexit.register((tmp_path / f"handler {world.rank}").write_text, "kept")
-        sm.world().all_reduce(torch.ones(1))
+        assert sm.world().all_reduce(torch.ones(1)) == 2 and gc.isenabled()
         return {"numba", "shardmesh.tensor"} & set(sys.modules)
 
     assert sm.spawn(run, 2) == [set(), set()]

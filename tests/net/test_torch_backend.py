@@ -167,6 +167,16 @@ def test_tagged_and_batched_messages(world):
         work.wait()
     same(inbox, torch.stack([data(3 * peer + rank, (4,)) for peer in range(3)], 1))
 
+    # Small receives are put off, and end however they are asked about, in any order.
+    xs = torch.zeros(4, 1)
+    works = [dist.irecv(x, before) for x in xs]
+    for value in range(4):
+        dist.send(torch.tensor([value + 1.0]), after)
+    while not works[0].is_completed():
+        time.sleep(0.001)
+    assert works[2].wait() and works[1].wait() and works[3].get_future().wait()
+    assert xs.flatten().tolist() == [1, 2, 3, 4]
+
     # A message does not wait behind a collective that its receiver has yet to join.
     if rank == 1:
         dist.recv(x := torch.empty(1), 0)

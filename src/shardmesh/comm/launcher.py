@@ -49,6 +49,7 @@ def main(descriptors: list[int], backend: str | None, parent: int, preload: list
         importlib.import_module(module)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # What a dead rank had started becomes this process's, and so can be found.
     gc.freeze()  # A collection in a rank would otherwise visit, and so copy, all that was imported.
+    gc.enable()
     ranks, launcher = {}, os.getpid()
     for rank, connection in enumerate(connections):
         if (pid := os.fork()) == 0:

@@ -169,8 +169,9 @@ class Processes:
         ours, theirs = zip(*(Pipe() for _ in range(size + 1)))
         self._control, *self._ranks = ours
         descriptors = [connection.fileno() for connection in theirs]
-        code = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from shardmesh.comm.launcher import main; "
+        code = (  # Imports leave little garbage, so the collector rests until they are done.
+            f"import gc, sys; gc.disable(); sys.path[:] = {list(map(str, sys.path))!r}; "
+            "from shardmesh.comm.launcher import main; "
             f"main({descriptors}, {backend!r}, {os.getpid()}, {list(preload)!r})"
         )
         # Ranks meet in a file: each client of a TCPStore asks the name server about loopback, which can take seconds.

@@ -270,20 +270,30 @@ import torch, torch.optim._muon as muon
 from torch.optim.optimizer import _foreach_supported_types as types
 
 def hooks():
-    apply = vars(torch.autograd.function._SingleLevelFunction).get("apply")
+    apply = [vars(cls).get("apply") for cls in torch.autograd.Function.__mro__]
     operator = "aten::_has_compatible_shallow_copy_type"
     kernel = torch._C._dispatch_has_kernel_for_dispatch_key(operator, "PythonTLSSnapshot")
     return [apply, torch.nn.Parameter.data, muon._zeropower_via_newtonschulz, len(types), kernel]
 
-before = hooks()
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+before, double = hooks(), Double.apply
 import shardmesh as sm
 sm.init()
 mesh = sm.DeviceMesh()
 assert hooks() == before
-sm.distribute(torch.ones(2), mesh, [sm.Shard(0)])
+x = sm.distribute(torch.ones(2, requires_grad=True), mesh, [sm.Shard(0)])
 assert all(now != then for now, then in zip(hooks(), before))
+assert double(torch.ones(1)) == 2
+try:
+    (double(x) + x).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+except RuntimeError as error:
+    assert "alias of Double.apply" in str(error) and torch.__version__ >= "2.14"
 """
 
 
-def test_pytorch_is_left_alone_until_the_first_dtensor():
+def test_pytorch_is_left_alone_until_the_first_dtensor_and_earlier_aliases_lose_nothing():
     subprocess.run([sys.executable, "-c", UNTOUCHED], check=True)

@@ -78,29 +78,54 @@ def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any
     return _APPLY.__get__(None, function)
 
 
-def intercept_custom_functions(cls: type[Tensor], before: Callable[..., Any], after: Callable[[Any], Any]) -> None:
+def intercept_custom_functions(
+    cls: type[Tensor], takes: Callable[[Any], bool], instead: Callable[..., Any], after: Callable[[Any], Any]
+) -> None:
     """Makes `Function.apply` look for this subclass, for which PyTorch has no hook.
 
-    `before(function, args, kwargs)` may take over a call that is given one, and `after` maps results that hold one.
+    `instead(function, args, kwargs)` runs a call with an argument that it `takes`. `after` maps the others' results.
     """
 
     def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
         for x in (*args, *kwargs.values()) if kwargs else args:
             # Checkpointing in torch 2.11 keeps its inputs through this Function, and must get them back as they are.
-            if type(x) is cls and function.__name__ != "_NoopSaveInputs":
-                if (result := before(function, args, kwargs)) is not NotImplemented:
-                    return result
-                break
+            if type(x) is cls and takes(x) and function.__name__ != "_NoopSaveInputs":
+                return instead(function, args, kwargs)
         result = _APPLY(function, *args, **kwargs)
         if type(result) is tuple:
             return tuple(map(after, result)) if cls in map(type, result) else result
         return after(result) if type(result) is cls else result
 
     frames = torch._C._dynamo.eval_frame
-    for fn in (apply, before, after):  # The compiler skips these, but not the Function that they call.
+    for fn in (apply, takes, instead, after):  # The compiler skips these, but not the Function that they call.
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(fn.__code__, strategy)
-    torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    if vars(torch.autograd.Function)["apply"] is not _APPLY:
+        torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+        return
+    # From torch 2.14 on `apply` is all C++, so an `op = Function.apply` that exists already never comes to the hook.
+    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
+    functions = torch.autograd.Function.__subclasses__()
+    for function in functions:
+        functions += function.__subclasses__()
+        if "forward" in vars(function) and function.__module__.partition(".")[0] not in ("torch", "shardmesh"):
+            _refuse_in_forward(function, lambda x: type(x) is cls and x.requires_grad and takes(x))
+
+
+def _refuse_in_forward(function: Any, refuses: Callable[[Any], bool]) -> None:
+    own, name = function.forward, function.__name__
+
+    @functools.wraps(own)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        for x in args:
+            if refuses(x):
+                raise RuntimeError(
+                    f"{name} got a DTensor through an alias of {name}.apply, where this version of PyTorch would lose "
+                    f"its gradient. Call {name}.apply(...) itself, pass x.full_tensor(), or use sm.local_map."
+                )
+        return own(*args, **kwargs)
+
+    function.forward = staticmethod(forward)
 
 
 def on_wrapper(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from shardmesh.tensor import dispatch, rules
 from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
 from shardmesh.tensor.dtensor import DTensor, on_first_use, shard_as, wrap
-from shardmesh.tensor.functions import gathering, with_history
+from shardmesh.tensor.functions import gathering, needs_gathering, with_history
 from shardmesh.tensor.keeper import Keeper
 
 __all__ = [
@@ -22,4 +22,4 @@ __all__ = [
 ]
 
 dispatch.install()
-on_first_use.append(lambda: intercept_custom_functions(DTensor, gathering, with_history))
+on_first_use.append(lambda: intercept_custom_functions(DTensor, needs_gathering, gathering, with_history))

@@ -25,12 +25,13 @@ class _Unwrap(torch.autograd.Function):
         return as_gradient(grad, ctx.layout)
 
 
+def needs_gathering(x: DTensor) -> bool:
+    """A keeper passes its tensors to a Function of its own, and feeds their gradients to the shards itself."""
+    return not is_managed(x)
+
+
 def gathering(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs a Function that was given a DTensor, or returns NotImplemented to let it run as it is."""
-    # A keeper passes its tensors to a Function of its own, and feeds their gradients to the shards itself.
-    if any(type(x) is DTensor and not is_managed(x) for x in (*args, *kwargs.values())):
-        return planned(new_op(function.apply), args, kwargs)
-    return NotImplemented
+    return planned(new_op(function.apply), args, kwargs)
 
 
 def with_history(y: Any) -> Any:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardmesh as sm
-from shardmesh.comm.spawn import Processes, pickle_task
+from shardmesh.comm.processes import Processes, pickle_task
 
 POOL_SIZE = 4
 

@@ -255,11 +255,13 @@ def test_messages(world):
     specs = [((), torch.int64), ((0, 3), torch.bool), ((1_000_003,), torch.float32), ((5, 4), torch.bfloat16)] * 2
     for spec in specs:
         x = data(world.rank, *spec)
-        world.send(x.t(), after)
+        with torch.inference_mode():
+            world.send(x.t(), after)
         x.zero_()
     world.barrier()
     for spec in specs:
-        same(world.recv(before), data(before, *spec).t())
+        same(x := world.recv(before), data(before, *spec).t())
+        assert not x.is_inference()
     handle = world.recv(before, async_op=True)
     x = torch.ones(2)
     world.all_reduce_(x, async_op=True)

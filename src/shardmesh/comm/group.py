@@ -20,7 +20,7 @@ from shardmesh.comm.messages import Mail
 from shardmesh.comm.packing import check_tensors, check_writable
 from shardmesh.comm.streams import on_current_stream
 from shardmesh.comm.transports.base import Members
-from shardmesh.comm.transports.simulated import is_simulated
+from shardmesh.comm.transports.simulator import is_simulated
 
 T = TypeVar("T")
 Op = ReduceOp | str

@@ -10,7 +10,8 @@ from shardmesh.comm.transports.network.gloo import GlooBackend
 from shardmesh.comm.transports.network.hierarchical import HierarchicalBackend
 from shardmesh.comm.transports.network.nccl import NcclBackend
 from shardmesh.comm.transports.shm import ShmBackend
-from shardmesh.comm.transports.simulated import SimulatedBackend, is_simulated
+from shardmesh.comm.transports.simulated import SimulatedBackend
+from shardmesh.comm.transports.simulator import is_simulated
 from shardmesh.errors import CommunicationError, RankMismatchError
 
 _BUILT_IN: list[Backend] = [

@@ -27,6 +27,7 @@ _UNINITIALISED = {"empty", "empty_strided", "empty_permuted", "empty_like", "new
 _FACTORIES = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "eye"}
 _FILLS = {"normal_", "uniform_", "fill_", "zero_"}
 _OVERWRITES = {*_FILLS, "copy_", "_no_grad_trunc_normal_", "orthogonal_"}
+_PASSING = (__name__, "shardmesh._torch.tensor", "shardmesh._torch.hooks")
 _OWN_CONSTRUCTORS = ("shardmesh.tp.layers", "shardmesh.cli", "shardmesh.checkpoint.empty")
 _META = torch.device("meta")
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
@@ -303,7 +304,7 @@ def _called_by_shardmesh() -> bool:
     frame: Any = sys._getframe(2)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module not in (__name__, "shardmesh._torch.tensor") and module.partition(".")[0] != "torch":
+        if module not in _PASSING and module.partition(".")[0] != "torch":
             return module.startswith("shardmesh.") and not module.startswith(_OWN_CONSTRUCTORS)
         frame = frame.f_back
     return False

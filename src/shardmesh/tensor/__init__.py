@@ -1,6 +1,6 @@
 """DTensor: a tensor on a mesh. `rules/` says how each family of functions is sharded."""
 
-from shardmesh._torch.tensor import intercept_custom_functions
+from shardmesh._torch.hooks import intercept_custom_functions, teach_pytorch
 from shardmesh.tensor import dispatch, rules
 from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
@@ -22,4 +22,5 @@ __all__ = [
 ]
 
 dispatch.install()
+on_first_use.append(lambda: teach_pytorch(DTensor))
 on_first_use.append(lambda: intercept_custom_functions(DTensor, needs_gathering, gathering, with_history))

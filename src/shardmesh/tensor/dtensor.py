@@ -271,7 +271,7 @@ for _name in _SHARDS_FACTS.split():
 
 
 # What is done to PyTorch as a whole. It waits for the first DTensor, so a program that makes none is left alone.
-on_first_use: list[Callable[[], None]] = [lambda: private.teach_pytorch(DTensor)]
+on_first_use: list[Callable[[], None]] = []
 wrap: Callable[..., DTensor] = private.wrapping(DTensor, on_first_use)
 
 

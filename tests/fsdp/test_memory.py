@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shardmesh as sm
 from tests.fsdp.parity import data, pair, plain_loss, stack
@@ -173,3 +174,18 @@ def test_a_step_may_read_between_its_writes_or_raise(ranks):
         assert seen == [3, 3, 5, 5, 6, 6, 7, 7][: 6 if world.rank else 8]
 
     ranks(run, 3, backend="shm")
+
+
+def test_one_rank_may_read_after_a_hook_that_ends_a_step_has_written(ranks):
+    def run(world):
+        model = sm.FSDP(Spread(lambda: None))
+        optimizer = Stumbling(model.parameters(), lambda: None)
+        optimizer.step(lambda: None)
+        with register_optimizer_step_post_hook(lambda *_: [p.detach().add_(1) for p in model.parameters()]):
+            optimizer.step(lambda: None)
+        if world.rank == 0:
+            with torch.no_grad():
+                assert model(None).tolist() == [5, 5]
+        world.barrier()
+
+    ranks(run, 2, backend="shm")

@@ -8,7 +8,7 @@ from types import FrameType
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-# Every optimizer's `step` is wrapped in this code, which runs the hooks.
+# Every optimizer's `step` is wrapped in this code, which runs the hooks. It has set `out` by the time of the last ones.
 _STEP = Optimizer.profile_hook_step(print).__code__
 
 
@@ -22,7 +22,7 @@ _thread = _Thread()
 def after_step(callback: Callable[[], None]) -> bool:
     """Whether this thread is in an optimizer's `step`. If so, `callback` runs when a step next returns."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _STEP:
+    while frame is not None and (frame.f_code is not _STEP or "out" in frame.f_locals):
         frame = frame.f_back
     if frame is not None:
         _watch()

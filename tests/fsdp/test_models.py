@@ -279,6 +279,42 @@ def test_dropout_differs_between_ranks_and_leaves_their_generators_alike(ranks):
     assert torch.equal(first[2], second[2])
 
 
+class Greedy(nn.Linear):
+    def generate(self, x):
+        return self(self(x))
+
+
+def test_inference_that_draws_nothing_leaves_the_generator_alone(ranks):
+    def run(world):
+        model, _ = pair(lambda: Greedy(5, 5))
+        x, before = data(0, 0), torch.get_rng_state()
+        model.generate(x)
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                model(x)
+        assert torch.equal(torch.get_rng_state(), before)
+
+    ranks(run, 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_after_a_checkpointed_call_of_the_model_is_recomputed_alike(ranks, reentrant):
+    def run(world):
+        model, _ = pair(block)
+
+        def noisy(x):
+            with torch.no_grad():
+                model(x)
+            return F.dropout(model(x).detach() * 0 + x)
+
+        x = data(0, 0, 9, 5).requires_grad_()
+        output = checkpoint(noisy, x, use_reentrant=reentrant)
+        output.sum().backward()
+        assert torch.equal(x.grad == 0, output == 0)
+
+    ranks(run, 2)
+
+
 class Noisy(nn.Module):
     """Its parts are called from inside it and from outside."""
 

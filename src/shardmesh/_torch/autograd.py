@@ -16,6 +16,8 @@ _RAW_GRAD: Any = torch._C.TensorBase.grad
 
 # The method of a module that runs its hooks and its `forward`.
 CALL = "_call_impl"
+# The one through which `to`, `to_empty` and their kind convert its tensors.
+APPLY = "_apply"
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -104,6 +106,14 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def is_plain_inference() -> bool:
+    """Whether gradients are off by the user's own wish. Checkpointed code gets one answer in both of its runs."""
+    if torch.is_inference_mode_enabled():
+        return True
+    in_function = not torch._C._is_fwd_grad_enabled()  # as is the first run of a reentrant checkpoint
+    return not (torch.is_grad_enabled() or in_function or in_backward() or has_saved_tensor_hooks())
+
+
 def alias_as(cls: type[T], tensor: Tensor) -> T:
     """A detached alias of class `cls` that shares `tensor`'s version counter."""
     return Tensor._make_subclass(cls, tensor)
@@ -122,5 +132,5 @@ def share_contents(wrapper: nn.Module, module: nn.Module) -> None:
     """Gives `wrapper` the very parameters, buffers and children of `module`, so that no name gains a prefix."""
     for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
         vars(wrapper)[table] = vars(module)[table]
-    for method in ("_apply", "_load_from_state_dict"):
+    for method in (APPLY, "_load_from_state_dict"):
         vars(wrapper)[method] = getattr(module, method)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardmesh._random import random_state
+from shardmesh._torch.autograd import is_plain_inference
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.rounds import Rounds
 from shardmesh.fsdp.scope import Scope
@@ -36,7 +37,7 @@ class Masks:
         training = any(map(attrgetter("training"), self._parts.get(module, ())))
         if training and self._coordinate is not None and not is_forked():
             # Training the whole model always takes its draw, so ranks on different paths keep their generators alike.
-            fork = forked if whole_model and module.training else _forked_if_used
+            fork = forked if whole_model and module.training and not is_plain_inference() else _forked_if_used
             stack.enter_context(fork(self._coordinate, self._rounds.device))
         return stack
 

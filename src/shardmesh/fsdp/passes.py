@@ -36,7 +36,7 @@ class Passes:
                 self._first_node = next_node_number()
                 stack.enter_context(self.schedule.forward(module.training and not generating))
             if not generating:
-                stack.enter_context(self.masks.own(module, whole_model))
+                stack.enter_context(self.masks.own(module, whole_model and not self._depth))
             self._depth += 1
             stack.callback(self._leave)
             return stack.pop_all()

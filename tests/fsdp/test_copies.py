@@ -1,9 +1,12 @@
 """Deep copies of a sharded model, as moving averages and reference models make them."""
 
 import copy
+import functools
 import gc
 import os
 import pickle
+import types
+import weakref
 
 import pytest
 import torch
@@ -90,3 +93,27 @@ def test_copies_that_are_dropped_leave_nothing_behind(ranks, backend):
         assert files[-1] <= files[0]
 
     ranks(run, 2, backend=backend)
+
+
+def test_copies_that_are_dropped_do_not_wait_for_the_collector(ranks):
+    def run(world):
+        model, _ = pair(stack)
+        copies = [weakref.ref(copy.deepcopy(model).module) for _ in range(2)]
+        assert copies[0]() is None
+
+    ranks(run, 2, backend="shm")
+
+
+def test_a_model_that_was_changed_after_sharding(ranks):
+    def run(world):
+        model, reference = pair(lambda: stack(4), strategy="layerwise")
+        for each, inner in ((model, model.module), (reference, reference)):
+            inner[0] = nn.Identity()
+            inner[1].forward = functools.partial(lambda forward, x: 2 * forward(x), inner[1].forward)
+            inner.trainer = types.SimpleNamespace(model=each)
+        twin, twin_reference = copy.deepcopy((model.module, reference))
+        assert twin.trainer.model.module is twin
+        train(twin.trainer.model, twin_reference)
+        train(model, reference)
+
+    ranks(run, 2, backend="shm")

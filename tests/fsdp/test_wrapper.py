@@ -190,8 +190,8 @@ def test_a_container_keeps_its_items(ranks):
     ranks(run, 2)
 
 
-@on_both
-def test_to_empty_gives_memory_to_a_model_from_the_meta_device(ranks, backend):
+@pytest.mark.parametrize(("backend", "held"), [("shm", False), ("gloo", False), ("shm", True)])
+def test_to_empty_gives_memory_to_a_model_from_the_meta_device(ranks, backend, held):
     def build():
         return nn.Sequential(block(), nn.LayerNorm(5), nn.BatchNorm1d(5).eval()).double()
 
@@ -199,7 +199,8 @@ def test_to_empty_gives_memory_to_a_model_from_the_meta_device(ranks, backend):
         with torch.device("meta"):
             model = build()
         model, reference = sm.FSDP(model), build()
-        assert model.to_empty(device="cpu") is model
+        outer = nn.Sequential(model) if held else model
+        assert outer.to_empty(device="cpu") is outer
         for each in (model, reference):
             torch.manual_seed(1)
             for module in each.modules():

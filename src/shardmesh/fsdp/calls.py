@@ -1,6 +1,7 @@
 """What stands in for modules' methods while they are sharded. A unit's `forward` is lent whole weights for the call."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ class Sharded(StandIn):
     def __init__(self, module: nn.Module, method: str, passes: Passes) -> None:
         super().__init__(module, method)
         self._passes: Passes | None = passes
+        self._lifted = False
 
     def remove(self) -> None:
         super().remove()
@@ -35,11 +37,17 @@ class Sharded(StandIn):
         """Gives the method back for a while."""
         before = vars(self.module).get(self._method)
         super().remove()
+        self._lifted = True
         try:
             yield
         finally:
+            self._lifted = False
             if before is self:
                 vars(self.module)[self._method] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Whoever has wrapped this in turn gets the copy's own method."""
+        return copy.deepcopy(self.own, memo) if self._lifted or self._passes is None else self.__reduce__()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

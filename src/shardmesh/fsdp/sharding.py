@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import gc
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardmesh._torch.autograd import BatchNorm, divert_gradients, own_buffers
+from shardmesh._torch.autograd import APPLY, BatchNorm, divert_gradients, own_buffers
 from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.calls import Entry, Replaced, Sharded, UnitForward
 from shardmesh.fsdp.checks import check_model, check_ranks_agree, compute_device
@@ -20,10 +23,12 @@ from shardmesh.fsdp.schedule import Schedule
 from shardmesh.fsdp.units import Unit, find_units
 from shardmesh.fsdp.weights import Weight
 from shardmesh.layout import DeviceMesh
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, shard_as, wrap
 
 
 class Sharding:
+    wrapper: nn.Module
+
     def __init__(self, model: nn.Module, config: FSDPConfig, mesh: DeviceMesh) -> None:
         check_model(model, mesh)
         device = compute_device(model, config)
@@ -63,14 +68,15 @@ class Sharding:
             if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights into one buffer of cuDNN's
                 self._stand_ins.append(Replaced(module, "flatten_parameters", self.passes, lambda: None))
         self._stand_ins += [
-            Replaced(model, "to_empty", self.passes, self._to_empty),
-            Replaced(model, "__deepcopy__", self.passes, lambda memo: copy.deepcopy(self, memo).model),
+            Replaced(model, APPLY, self.passes, partial(self._convert, getattr(model, APPLY))),
+            Replaced(model, "__deepcopy__", self.passes, lambda memo: copy.deepcopy(self.wrapper, memo).module),
         ]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Sharding":
         """A copy of the model, sharded alike. Each rank copies its own shards and buffers."""
         self._require_idle("copied")
         self.passes.require_memory()
+        gc.collect()  # a sharded model refers to itself, so the copies that were dropped would pile up
         with contextlib.ExitStack() as stack:
             for stand_in in self._stand_ins:
                 stack.enter_context(stand_in.lifted())
@@ -78,14 +84,14 @@ class Sharding:
         shards = {}
         for weight in self._weights:
             twin = copy.deepcopy(weight.parameter, memo)
-            shards[id(twin)] = twin._local.detach()  # type: ignore[attr-defined]
+            shards[id(twin)] = wrap(twin._local.detach(), weight.layout)  # type: ignore[attr-defined]
             weight.unshard(twin, torch.empty(weight.shape, dtype=weight.plan.dtype, device="meta"))
         other = Sharding(model, self._config, self.mesh)
         other._allocate(self.schedule.rounds.device)
         with other.schedule.storage.writing():
             for weight in other._weights:
-                if id(weight.parameter) in shards:
-                    weight.local.detach().copy_(shards.pop(id(weight.parameter)))
+                if id(weight.parameter) in shards:  # layers find other owners if some were removed after sharding
+                    weight.local.detach().copy_(shard_as(shards.pop(id(weight.parameter)), weight.layout, "deepcopy"))
         return other
 
     def close(self) -> None:
@@ -106,9 +112,11 @@ class Sharding:
             raise RuntimeError(f"FSDP cannot be {done} during its own forward or backward.")
         self.schedule.rounds.wait_until_idle()
 
-    def _to_empty(self, *, device: Any, recurse: bool = True) -> nn.Module:
-        self._allocate(torch.device(device or torch.get_default_device()))
-        return type(self.model).to_empty(self.model, device=device, recurse=recurse)
+    def _convert(self, apply: Callable[..., Any], fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        """`to_empty`, of the model or of a module that holds it, would put new parameters in place of empty ones."""
+        if self.schedule.rounds.device.type == "meta" and not (probe := fn(torch.empty(0, device="meta"))).is_meta:
+            self._allocate(probe.device)
+        return apply(fn, *args, **kwargs)
 
     def _place(self, weights: list[Weight], device: torch.device) -> None:
         self.schedule.rounds.device = device

@@ -49,10 +49,12 @@ class FSDP(nn.Module):
         del vars(self)["training"]
         vars(self).update(module=sharding.model, plan=sharding.plan, mesh=sharding.mesh, _sharding=sharding)
         share_contents(self, sharding.model)
+        sharding.wrapper = self
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FSDP":
-        return object.__new__(type(self))._wrap(copy.deepcopy(self._open(), memo))
+        twin = memo[id(self)] = object.__new__(type(self))  # the model may refer back to its wrapper
+        return twin._wrap(copy.deepcopy(self._open(), memo))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         passes = self._open().passes

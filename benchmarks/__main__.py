@@ -4,6 +4,7 @@ import argparse
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -51,8 +52,9 @@ def main() -> None:
     failed = []
     for name in parser.parse_args().only:
         command = [sys.executable, "-m", *f"benchmarks.{RUNS[name]}".split()]
+        start = time.perf_counter()
         done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        print(done.stdout, flush=True)
+        print(f"{done.stdout}\n({name} took {time.perf_counter() - start:.0f} s)", flush=True)
         (folder / f"{name}.md").write_text(done.stdout)
         failed += [name] * bool(done.returncode)
     output = "".join(path.read_text() for name in RUNS if (path := folder / f"{name}.md").exists())

@@ -123,8 +123,11 @@ def on_copies(name: str, model: nn.Module, *calls: Callable[[nn.Module], object]
 
 def updates(world: sm.Group) -> Iterator[Case]:
     build, batch = models()["Qwen3"]
-    yield on_copies("sharding a model", build(), sm.FSDP, with_fsdp2)
-    yield on_copies("sharding 2,000 tiny parameters", Specks(), sm.FSDP, with_fsdp2)
+    shards = sm.FSDP, with_fsdp2
+    yield on_copies("sharding a model", build(), *shards)
+    starts = (lambda model, shard=shard: stepper(sharded := shard(model), batch)() or sharded for shard in shards)
+    yield on_copies("sharding a model, and its first step", build(), *starts)
+    yield on_copies("sharding 2,000 tiny parameters", Specks(), *shards)
     pair = sm.FSDP(build()), with_fsdp2(build())
     for model in pair:
         backward(model, batch)

@@ -34,7 +34,8 @@ def start_up() -> Iterator[tuple[str, float, float]]:
     def python(*arguments: str, cache: str = "") -> None:
         with tempfile.TemporaryDirectory() as folder:
             extra = {"GLOO_SOCKET_IFNAME": "lo", "NUMBA_CACHE_DIR": cache.format(empty=folder)}
-            extra["TMPDIR"] = str(script.parent)
+            # pip has compiled PyTorch's source, and a checkout's is compiled by its first run.
+            extra |= {"TMPDIR": str(script.parent), "PYTHONDONTWRITEBYTECODE": ""}
             command = [sys.executable, *arguments, folder]
             subprocess.run(command, check=True, capture_output=True, env=os.environ | extra)
 
@@ -50,7 +51,7 @@ def start_up() -> Iterator[tuple[str, float, float]]:
             # Nothing can be made under a file, so this caches where a read-only install with no home folder does.
             "read-only": partial(python, str(script), "spawn", cache=str(script)),
         }
-        seconds = interleave(runs, rounds=3, warmup=0)
+        seconds = interleave(runs, rounds=5, warmup=0)
     yield "import", seconds["import"], seconds["their import"]
     yield "starting 2 ranks", seconds["spawn"], seconds["their spawn"]
     yield "starting 2 ranks with torchrun", seconds["torchrun"], seconds["their torchrun"]

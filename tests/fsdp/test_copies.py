@@ -117,3 +117,26 @@ def test_a_model_that_was_changed_after_sharding(ranks):
         train(model, reference)
 
     ranks(run, 2, backend="shm")
+
+
+class Holder(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return self._modules["inner"] if name == "inner" else getattr(vars(self).get("_modules", {}).get("inner"), name)
+
+
+def test_a_holder_that_passes_attributes_on_is_copied_too(ranks):
+    def run(world):
+        model, reference = pair(block)
+        first, second = copy.deepcopy([Holder(model), Holder(model.module)])
+        assert type(first) is type(second) is Holder and first.inner.module is second.inner is not model.module
+        train(first.inner, copy.deepcopy(reference))
+        train(copy.copy(model), reference)
+
+        model, reference = pair(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 5)))
+        train(*copy.deepcopy((model, reference)))  # this class has a __deepcopy__ of its own
+
+    ranks(run, 2, backend="shm")

@@ -12,6 +12,7 @@ from shardmesh._forward import StandIn
 from shardmesh._torch.autograd import CALL, in_transform, own_parameters
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.fsdp.buckets import Bucket
+from shardmesh.fsdp.copies import Memo, refuse
 from shardmesh.fsdp.gathered import written_in_forward
 from shardmesh.fsdp.passes import Passes
 from shardmesh.fsdp.recompute import recomputed
@@ -45,15 +46,12 @@ class Sharded(StandIn):
             if before is self:
                 vars(self.module)[self._method] = self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: Memo) -> Any:
         """Whoever has wrapped this in turn gets the copy's own method."""
-        return copy.deepcopy(self.own, memo) if self._lifted or self._passes is None else self.__reduce__()
+        return copy.deepcopy(self.own, memo) if self._lifted or self._passes is None else refuse()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A model that FSDP has sharded cannot be pickled, and a part of it cannot be copied alone. "
-            "Use sm.save, or copy.deepcopy of the whole model, or copy the part before sharding."
-        )
+        refuse()
 
 
 class Replaced(Sharded):

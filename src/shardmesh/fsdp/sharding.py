@@ -15,6 +15,7 @@ from shardmesh.fsdp.buckets import Bucket
 from shardmesh.fsdp.calls import Entry, Replaced, Sharded, UnitForward
 from shardmesh.fsdp.checks import check_model, check_ranks_agree, compute_device
 from shardmesh.fsdp.config import FSDPConfig
+from shardmesh.fsdp.copies import Memo, reduced
 from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.guard import Guard, take_stray_gradient
 from shardmesh.fsdp.passes import Passes
@@ -69,10 +70,12 @@ class Sharding:
                 self._stand_ins.append(Replaced(module, "flatten_parameters", self.passes, lambda: None))
         self._stand_ins += [
             Replaced(model, APPLY, self.passes, partial(self._convert, getattr(model, APPLY))),
-            Replaced(model, "__deepcopy__", self.passes, lambda memo: copy.deepcopy(self.wrapper, memo).module),
+            Replaced(model, "__reduce_ex__", self.passes, lambda _: reduced(model, self._copy_model)),
         ]
+        if hasattr(model, "__deepcopy__"):  # which goes first
+            self._stand_ins.append(Replaced(model, "__deepcopy__", self.passes, self._copy_model))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharding":
+    def __deepcopy__(self, memo: Memo) -> "Sharding":
         """A copy of the model, sharded alike. Each rank copies its own shards and buffers."""
         self._require_idle("copied")
         self.passes.require_memory()
@@ -105,6 +108,9 @@ class Sharding:
             stand_in.remove()
         self.schedule.closed = True
         self._groups.close()
+
+    def _copy_model(self, memo: Memo) -> Any:
+        return copy.deepcopy(self.wrapper, memo).module
 
     def _require_idle(self, done: str) -> None:
         self.schedule.notice_failure()

@@ -12,6 +12,7 @@ from shardmesh._torch.autograd import share_contents
 from shardmesh.comm import Group
 from shardmesh.errors import CommunicationError
 from shardmesh.fsdp.config import FSDPConfig
+from shardmesh.fsdp.copies import Memo, reduced
 from shardmesh.fsdp.plan import Plan
 from shardmesh.fsdp.sharding import Sharding
 from shardmesh.layout import DeviceMesh
@@ -52,7 +53,10 @@ class FSDP(nn.Module):
         sharding.wrapper = self
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FSDP":
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return reduced(self, self._copy)
+
+    def _copy(self, memo: Memo) -> "FSDP":
         twin = memo[id(self)] = object.__new__(type(self))  # the model may refer back to its wrapper
         return twin._wrap(copy.deepcopy(self._open(), memo))
 
@@ -89,7 +93,7 @@ class FSDP(nn.Module):
             self.close()
 
     def __getattr__(self, name: str) -> Any:
-        if "module" not in vars(self):
+        if "module" not in vars(self) or name == "__deepcopy__":
             return super().__getattr__(name)
         value = getattr(self.module, name)
         if name != "generate" or not callable(value):

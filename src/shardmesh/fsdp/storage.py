@@ -32,7 +32,7 @@ class Storage:
         self._config = config
         self._shared: list[Weight] = []
         self._conversions: dict[Weight, Tensor] = {}
-        self._writing = False
+        self._writing = self._joining = False
         self._versions: int | None = None  # their sum when all ranks last met; None right after a seen write
 
     def place(self, weights: Sequence[Weight], device: torch.device, keeper: Keeper) -> None:
@@ -82,12 +82,22 @@ class Storage:
         self._groups.shards.barrier(label="a write to FSDP parameters, which every rank must make")
         self._outdate()
         self._versions, self._writing = None, True
-        lasts = after_step(self.end_writing)
+        lasts = self._joining or after_step(self.end_writing)
         try:
             yield
         finally:
             if not lasts:
                 self.end_writing()
+
+    @contextlib.contextmanager
+    def one_write(self) -> Iterator[None]:
+        """The writes in here, if there are any, share their barriers."""
+        self._joining = True
+        try:
+            yield
+        finally:
+            self._joining = False
+            self.end_writing()
 
     def end_writing(self) -> None:
         """Whatever reads calls this too: a step may run a closure after a write, or raise."""

@@ -1,8 +1,11 @@
 """What is particular to shared memory: shortcuts, views, limits, and the machine around it."""
 
 import ctypes
+import errno
 import gc
+import io
 import os
+import platform
 import random
 import subprocess
 import sys
@@ -10,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,7 +22,7 @@ import torch
 import shardmesh as sm
 from benchmarks import stress
 from shardmesh.comm.channel import Channel
-from shardmesh.comm.transports.shm import binding, cache
+from shardmesh.comm.transports.shm import binding, cache, deadlocks, kernels, loader
 from tests.comm.test_conformance import data, everyone, same
 
 
@@ -34,6 +38,41 @@ def test_half_precision_accumulates_in_float32(ranks, backend):
             same(world.all_reduce(parts[world.rank]), sum(parts.float()).to(dtype))
 
     ranks(run, 4, backend=backend)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors all convert float16")
+@pytest.mark.parametrize("op", ["sum", "product"])
+def test_float16_on_a_processor_without_f16c(op, monkeypatch):
+    for name, value in {"_CPU": "x86-64", "_FEATURES": "", "cached": lambda name, make: make()}.items():
+        monkeypatch.setattr(loader, name, value)
+    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(kernels.kernel.__wrapped__(torch.float16, sm.ReduceOp(op)))
+    every = torch.arange(2**16 + 3).short().view(torch.float16)
+    for other in (every.roll(1), every.roll(1024), every[torch.randperm(len(every))], torch.ones_like(every)):
+        out, sources = torch.empty_like(every), torch.tensor([every.data_ptr(), other.data_ptr()])
+        kernel(out.data_ptr(), 0, sources.data_ptr(), 2, out.nbytes)
+        expected = (torch.add if op == "sum" else torch.mul)(every.float(), other.float()).half()
+        assert ((out.view(torch.int16) == expected.view(torch.int16)) | (out.isnan() & expected.isnan())).all()
+
+
+def test_a_group_may_be_freed_while_its_reports_are_read(ranks):
+    def run(world):
+        groups, unseal = [world.duplicate(name) for name in "ab"], deadlocks.unseal
+
+        def free_and_unseal(place):
+            while groups:
+                groups.pop().close()
+                gc.collect()
+            return unseal(place)
+
+        with mock.patch.object(deadlocks, "unseal", free_and_unseal):
+            while world.rank == 0 and not world.try_barrier(0.05):
+                if not groups:
+                    world.send(torch.ones(1), 1)
+                    return world.barrier()
+        world.recv(0)
+        world.barrier()
+
+    ranks(run, 2, backend="shm")
 
 
 def test_a_repeated_call_takes_its_shortcut_and_leaks_nothing(ranks):
@@ -289,6 +328,20 @@ def test_the_cache_makes_a_file_once_and_trusts_no_damaged_or_foreign_one(tmp_pa
     assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"third"] * 2
     (tmp_path / f"shardmesh-{os.geteuid()}").chmod(0o777)
     assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"fourth", b"fifth"]
+
+
+def test_a_full_disk_does_not_make_every_job_compile(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path / "full", tmp_path / "roomy"])
+
+    class Full(io.FileIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(
+        cache, "open", lambda path, mode: (Full if path.parent.name == "full" else open)(path, mode), raising=False
+    )
+    make = mock.Mock(return_value=b"code")
+    assert [cache.cached("code", make) for _ in range(3)] == [b"code"] * 3 and make.call_count == 1
 
 
 LOCKED_DOWN = """

@@ -11,6 +11,8 @@ from pathlib import Path
 import xxhash
 
 _SEAL = struct.Struct("<QQ")
+_ROOM = 2**15
+"""More bytes than the largest file needs."""
 
 
 def _folders() -> Iterator[Path]:
@@ -53,6 +55,9 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
                 file.seek(0)
                 if kept := unseal(file.read()):
                     return kept
+                file.truncate(0)
+                file.write(bytes(_ROOM))  # On a full disk, go on to the next folder before the work and not after.
+                file.flush()
                 data = data or make()
                 file.truncate(0)
                 file.write(seal(data))

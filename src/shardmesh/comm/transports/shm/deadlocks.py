@@ -6,10 +6,11 @@ none of its threads could make a call. Ranks that were stuck at the same moment,
 
 import os
 import pickle
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -18,8 +19,6 @@ from shardmesh.comm.transports.shm.cache import seal, unseal
 
 REPORT_BYTES = 2**14
 INTERVAL = 0.25
-_BYSTANDERS = ("tqdm", "QueueFeederThread", "_pin_memory_loop")
-"""Words in the names of threads that make no calls: those of progress bars and of data loaders."""
 
 
 class Wait(NamedTuple):
@@ -65,11 +64,19 @@ _stuck: tuple[list[float], float] = [], inf
 """When this process's waits started, and since when it has been stuck in them."""
 
 
-def _could_call(thread: threading.Thread, waiting: Container[int | None]) -> bool:
-    if thread.ident in waiting or any(word in f"{type(thread).__module__} {thread.name}" for word in _BYSTANDERS):
-        return False
-    is_parked = parked.get(thread.ident)
-    return not (is_parked and is_parked())
+def _is_bystander(thread: threading.Thread) -> bool:
+    """Whether the thread is a progress bar's or a data loader's, and so makes no calls."""
+    return type(thread).__module__ == "tqdm._monitor" or thread.name.endswith(
+        ("QueueFeederThread", "(_pin_memory_loop)")
+    )
+
+
+def _could_call(waiting: Collection[int]) -> bool:
+    """Whether any thread but those `waiting` could make a call. Those that Qt or C code starts have only a frame."""
+    threads = threading.enumerate()
+    idents = {*sys._current_frames(), *(thread.ident for thread in threads)}
+    idents -= {*waiting, *(thread.ident for thread in threads if _is_bystander(thread))}
+    return not all((is_parked := parked.get(ident)) and is_parked() for ident in idents)
 
 
 def exchange(rank: int, wait: Wait) -> dict[int, Report]:
@@ -79,13 +86,14 @@ def exchange(rank: int, wait: Wait) -> dict[int, Report]:
         waits[threading.get_ident()] = wait
         own, now = waits.copy(), time.monotonic()
         starts = [wait.started for wait in own.values()]
-        if any(_could_call(thread, own) for thread in threading.enumerate()):
+        if _could_call(own):
             _stuck = [], inf
         elif starts != _stuck[0]:
             _stuck = starts, now
         data = seal(pickle.dumps(Report(rank, list(own.values()), _stuck[1])))
         reports: dict[int, Report] = {}
-        for pid, place in [item for board in _boards for item in board.places.items()]:
+        boards = list(_boards)  # Held to the end: another thread, or the collector, may free a group meanwhile.
+        for pid, place in [item for board in boards for item in board.places.items()]:
             if pid == os.getpid() and len(data) <= REPORT_BYTES:
                 place[: len(data)] = data
             if intact := unseal(place):  # Its writer may be halfway through.

@@ -21,7 +21,7 @@ _BLOCK = 128
 _STORED = {
     torch.float32: ir.FloatType(),
     torch.float64: ir.DoubleType(),
-    torch.float16: ir.HalfType(),
+    torch.float16: ir.IntType(16),
     torch.bfloat16: ir.IntType(16),
     torch.int8: I8,
     torch.int16: ir.IntType(16),
@@ -54,17 +54,45 @@ def _widen(builder: Any, x: Any, dtype: torch.dtype) -> Any:
     floats = ir.VectorType(ir.FloatType(), width)
     if dtype is torch.bfloat16:
         return builder.bitcast(builder.shl(builder.zext(x, ir.VectorType(I32, width)), _splat(I32, 16, width)), floats)
-    return builder.fpext(x, floats) if dtype is torch.float16 else x
+    if dtype is not torch.float16:
+        return x
+    if loader.converts_halves():
+        return builder.fpext(builder.bitcast(x, ir.VectorType(ir.HalfType(), width)), floats)
+    word = functools.partial(_splat, I32, width=width)
+    bits = builder.zext(x, ir.VectorType(I32, width))
+    size = builder.and_(bits, word(0x7FFF))
+    special = builder.icmp_unsigned(">=", size, word(0x7C00))  # An infinity or a NaN keeps the highest exponent.
+    normal = builder.add(builder.shl(size, word(13)), builder.select(special, word(224 << 23), word(112 << 23)))
+    tiny = builder.fmul(builder.sitofp(size, floats), _splat(ir.FloatType(), 2.0**-24, width))
+    size = builder.select(builder.icmp_unsigned("<", size, word(0x400)), builder.bitcast(tiny, bits.type), normal)
+    return builder.bitcast(builder.or_(size, builder.shl(builder.and_(bits, word(0x8000)), word(16))), floats)
+
+
+def _round_off(builder: Any, bits: Any, count: int) -> Any:
+    """Drops the lowest `count` bits, rounding to nearest, and ties to even."""
+    word = functools.partial(_splat, I32, width=bits.type.count)
+    odd = builder.and_(builder.lshr(bits, word(count)), word(1))
+    return builder.lshr(builder.add(builder.add(bits, word(2 ** (count - 1) - 1)), odd), word(count))
 
 
 def _narrow(builder: Any, x: Any, dtype: torch.dtype) -> Any:
+    if dtype not in (torch.bfloat16, torch.float16):
+        return x
     width = x.type.count
-    if dtype is torch.bfloat16:  # To nearest, ties to even. A NaN made from bfloat16 has no low bits to carry.
-        bits = builder.bitcast(x, ir.VectorType(I32, width))
-        odd = builder.and_(builder.lshr(bits, _splat(I32, 16, width)), _splat(I32, 1, width))
-        rounded = builder.add(builder.add(bits, _splat(I32, 0x7FFF, width)), odd)
-        return builder.trunc(builder.lshr(rounded, _splat(I32, 16, width)), ir.VectorType(_STORED[dtype], width))
-    return builder.fptrunc(x, ir.VectorType(_STORED[dtype], width)) if dtype is torch.float16 else x
+    bits, stored = builder.bitcast(x, ir.VectorType(I32, width)), ir.VectorType(_STORED[dtype], width)
+    if dtype is torch.bfloat16:  # A NaN made from bfloat16 has no low bits to carry.
+        return builder.trunc(_round_off(builder, bits, 16), stored)
+    if loader.converts_halves():
+        return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), width)), stored)
+    word = functools.partial(_splat, I32, width=width)
+    size = builder.and_(bits, word(0x7FFFFFFF))
+    half = _round_off(builder, builder.sub(size, word(112 << 23)), 13)
+    # The last bit of 0.5 is worth the least float16, so adding it rounds a number below the normal ones.
+    tiny = builder.bitcast(builder.fadd(builder.bitcast(size, x.type), _splat(ir.FloatType(), 0.5, width)), bits.type)
+    half = builder.select(builder.icmp_unsigned("<", size, word(113 << 23)), builder.sub(tiny, word(126 << 23)), half)
+    half = builder.select(builder.icmp_unsigned(">=", size, word(143 << 23)), word(0x7C00), half)
+    half = builder.select(builder.icmp_unsigned(">", size, word(255 << 23)), word(0x7E00), half)
+    return builder.trunc(builder.or_(half, builder.and_(builder.lshr(bits, word(16)), word(0x8000))), stored)
 
 
 def _combine(builder: Any, a: Any, b: Any, dtype: torch.dtype, op: ReduceOp) -> Any:

@@ -26,6 +26,11 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.py")))
 _VERSION = xxhash.xxh3_64_hexdigest(_SOURCES + f"{_TRIPLE} {_CPU} {_FEATURES} {llvm.llvm_version_info}".encode())
 
 
+def converts_halves() -> bool:
+    """Whether the processor converts float16. If not, LLVM would call helpers that a Python process lacks."""
+    return not _TRIPLE.startswith("x86") or "+f16c" in _FEATURES.split(",")
+
+
 def _machine() -> Any:
     return llvm.Target.from_triple(_TRIPLE).create_target_machine(_CPU, _FEATURES, jit=True)
 
@@ -72,6 +77,11 @@ def _run_compiler() -> list[str]:
     env |= {"NUMBA_OPT": "0", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     command = [sys.executable, "-P", str(_FOLDER / "compiler.py")]
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode < 0:
+        raise RuntimeError(
+            f"the process that compiles the shared-memory transport was killed by signal {-done.returncode}, perhaps "
+            'for lack of memory. Start the job again, or pass backend="gloo".'
+        )
     if done.returncode:
         raise RuntimeError(
             f"Numba could not compile the shared-memory transport:\n{done.stderr.decode(errors='replace')}\n"

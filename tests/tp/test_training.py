@@ -259,12 +259,54 @@ def test_ranks_may_differ_in_what_an_object_holds_but_the_model_does_not_use(ran
         model, x = sm.parallelize(copy.deepcopy(reference), world), torch.eye(3)
         context = SimpleNamespace(cache=torch.full((9, 3), 1.0 + world.rank), mask=torch.arange(5.0), group=world)
         context.itself, context.log = context, logging.getLogger(f"rank {world.rank}")
-        context._hash, context.table = world.rank, {}
+        context.rank, context.table = world.rank, {}
         context.table["itself"] = context.table
         close(model(x, context), reference(x, context))
         context.mask = context.mask + world.rank
-        with pytest.raises(sm.RankMismatchError, match="differs between tensor-parallel ranks"):
+        with pytest.raises(sm.RankMismatchError, match=r"(?s)different inputs.*plain operand of"):
             model(x, context)
+        context.mask = 1.0 + world.rank
+        with pytest.raises(sm.RankMismatchError, match=r"(?s)different inputs.*argument of"):
+            model(x, context)
+
+    ranks(run, 2)
+
+
+@dataclasses.dataclass
+class Stamped(Batch):
+    rank: int
+    data: object
+
+
+class Unreadable(torch.utils.data.Dataset):
+    def __reduce_ex__(self, protocol):
+        pytest.fail("a dataset was read")
+
+
+def test_a_batch_may_carry_the_rank_and_a_dataset(ranks):
+    def run(world):
+        reference = Unpacking(nn.Linear(3, 5), nn.Linear(5, 3))
+        model, batch = sm.parallelize(copy.deepcopy(reference), world), Stamped(torch.eye(3), world.rank, Unreadable())
+        close(model(batch), reference(batch))
+
+    ranks(run, 2)
+
+
+def test_one_rank_may_ask_for_gradients_that_need_no_other_rank(ranks):
+    def run(world):
+        model, x = sm.parallelize(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3), nn.LayerNorm(3)), world), torch.eye(3)
+        y = model(x)
+        if world.rank == 0:
+            torch.autograd.grad(y[0, 0], y, retain_graph=True)
+        y[1, 1].backward()
+        y = model(x)
+        if world.rank == 0:
+            torch.autograd.grad(y[0, 0], model[2].weight, retain_graph=True)
+            torch.autograd.grad(y, model[2].weight, torch.ones(2, 3, 3), retain_graph=True, is_grads_batched=True)
+        y[1, 1].backward()
+        torch.autograd.grad(model(x)[world.rank, 0], model[2].weight)
+        with pytest.raises(sm.RankMismatchError, match="different losses"):
+            model(x)
 
     ranks(run, 2)
 
@@ -276,7 +318,8 @@ def test_generate_takes_objects_that_differ_harmlessly(ranks):
         config = copy.deepcopy(model.generation_config)
         config.max_new_tokens, config._original_object_hash = 3, world.rank  # a hash of text differs between processes
         streamer = None if world.rank else transformers.TextStreamer(SimpleNamespace(decode=lambda tokens: ""))
-        tokens = model.generate(ids, generation_config=config, streamer=streamer)
+        limits = [transformers.MaxTimeCriteria(1000.0 + world.rank)]
+        tokens = model.generate(ids, generation_config=config, streamer=streamer, stopping_criteria=limits)
         assert torch.equal(tokens, reference.generate(ids, generation_config=config))
 
     ranks(run, 2)

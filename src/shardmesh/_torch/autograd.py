@@ -47,6 +47,11 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for many, as under `is_grads_batched`."""
+    return in_transform() or torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
 def in_dispatch_mode() -> bool:
     return is_in_torch_dispatch_mode()
 

@@ -34,10 +34,10 @@ class DeviceMesh:
     layouts: weakref.WeakValueDictionary[Any, Any]
     plans: dict[Any, Any]
     gradients: deque[Any]
-    # Set by tensor parallelism, whose ranks must hold one batch: whether targets of losses, and whether all plain
-    # operands, have yet to prove that they are replicas.
+    # Set by tensor parallelism, whose ranks must hold one batch: whether targets of losses have yet to prove that they
+    # are replicas, and who must hear of every call.
     doubts_targets = False
-    doubts_operands = False
+    witness: Any
 
     def __init__(self, shape: Mapping[str, int] | Sequence[int] | int = -1, group: Group | None = None) -> None:
         group = world() if group is None else group
@@ -70,7 +70,7 @@ class DeviceMesh:
         self.ndim, self.size = len(axes), math.prod(self.shape)
         self.coords = tuple(root._grid[root._whole.rank][axis] for axis in axes)
         self.ranks = root._ranks_along(axes)
-        self.layouts, self.gradients = weakref.WeakValueDictionary(), deque(maxlen=256)
+        self.layouts, self.gradients, self.witness = weakref.WeakValueDictionary(), deque(maxlen=256), None
         self._lines = tuple(root._ranks_along((axis,)) for axis in axes)
         root._meshes[axes] = self
 
@@ -127,11 +127,6 @@ class DeviceMesh:
         """Declares that ranks along these axes hold different batches, so plain tensors there are no replicas."""
         self._root._data_parallel.update(self._axes)
         self.plans.clear()
-
-    def doubt_operands(self, doubts: bool) -> None:
-        if doubts != self.doubts_operands:
-            self.doubts_operands = doubts
-            self.plans.clear()
 
     @property
     def data_parallel_axes(self) -> tuple[int, ...]:

@@ -87,12 +87,15 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
                 break
         else:
             raise TypeError(f"{op.name} got a DTensor deep inside an argument. Pass x.full_tensor() there.")
-    plan = layout.mesh.plans.get(tuple(key))
+    mesh = layout.mesh
+    if mesh.witness is not None:
+        mesh.witness(op, args, kwargs or {})
+    plan = mesh.plans.get(tuple(key))
     if plan is None:
         kwargs = kwargs or {}
         if _KEPT in key:
             return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _keepers(args, kwargs))
-        plan = remember(layout.mesh, tuple(key), _plan(op, args, kwargs, exact and _OPAQUE in key))
+        plan = remember(mesh, tuple(key), _plan(op, args, kwargs, exact and _OPAQUE in key))
     if consented and not plan.updates:
         if plan.needs_twins:
             return on_twins(op, args, kwargs or {})

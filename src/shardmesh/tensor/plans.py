@@ -85,8 +85,6 @@ class Plan:
         # Data-parallel ranks hold different batches, so there a plain tensor is a replica only if it proves to be.
         plain = [x for x in operands if x.plain] if mesh.data_parallel_axes else []
         self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
-        if mesh.doubts_operands and not plain:
-            self.checked = [x for x in operands if x.plain and x not in written]
         self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
         self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
         # Whether it may hold on to an operand or rebind one, and so must not be given kept tensors themselves.

@@ -9,6 +9,7 @@ from torch import nn
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Shard
 from shardmesh.tensor import become, distribute
+from shardmesh.tensor.checksum import settle
 from shardmesh.tp import adapters, forwards, replicas
 from shardmesh.tp.context import TensorParallel, as_mesh
 from shardmesh.tp.entry import Entry, Generate
@@ -82,7 +83,7 @@ def _replace_forwards(model: nn.Module, mesh: DeviceMesh, plan: TensorParallelPl
         generates = callable(getattr(type(module), "generate", None))
         if generates or module is model:
             Entry(module, mesh, bool(stages))
-            module.register_state_dict_pre_hook(replicas.settle)
+            module.register_state_dict_pre_hook(settle)
         if generates:
             Generate(module, mesh, bool(stages), "generate")
     for module in model.modules():

@@ -12,6 +12,7 @@ from shardmesh.layout import DeviceMesh
 from shardmesh.tensor.checksum import watch_gradient
 from shardmesh.tp import adapters, replicas
 from shardmesh.tp.forwards import Forward, thread
+from shardmesh.tp.witness import Witness
 
 
 class _Registrations:
@@ -40,19 +41,17 @@ class Entry(Forward):
         mesh, outer = self.mesh, thread.checked
         if outer is mesh:
             return map_tensors(self._leave, self.own(*args, **kwargs))
-        verdict = self.agree(args, kwargs)
-        mesh.doubt_operands(verdict.doubtful)
-        # If the batch is hidden from us, or may differ, the layers check their own inputs.
-        if verdict.found and not verdict.doubtful:
-            thread.checked, mesh.doubts_targets = mesh, False
+        witness, earlier = self.agree(args, kwargs), mesh.witness
+        thread.checked, mesh.witness, mesh.doubts_targets = mesh, witness, False
         try:
             result = self.own(*args, **kwargs)
         finally:
-            thread.checked, mesh.doubts_targets = outer, True
-        return self._finish(result, verdict.doubtful)
+            thread.checked, mesh.witness, mesh.doubts_targets = outer, earlier, True
+        return self._finish(result, witness)
 
     @hide_from_compiler
-    def agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> replicas.Verdict:
+    def agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Witness | None:
+        """Compares the arguments. A call with some that cannot be compared gets a witness."""
         count, training = _registrations().count, self.module.training
         inputs = {f"args[{index}]": x for index, x in enumerate(args)} | kwargs | {"model.training": training}
         device = replicas.device_of(self.module)
@@ -61,13 +60,14 @@ class Entry(Forward):
             replicas.equalise(self.module, self.mesh)
             adapters.adopt(self.module, self.mesh)
             self.registrations = count
-        return verdict
+        return Witness() if verdict.hidden else None
 
     @hide_from_compiler
-    def _finish(self, result: Any, doubtful: bool) -> Any:
+    def _finish(self, result: Any, witness: Witness | None) -> Any:
         result = map_tensors(self._leave, result)
-        if doubtful:
-            replicas.check_call(self.mesh, self.name, {"result": result}, replicas.device_of(self.module))
+        if witness is not None:
+            witness.note("result", result)
+            replicas.check_call(self.mesh, self.name, witness.notes(), replicas.device_of(self.module))
         if torch.is_grad_enabled():
             map_tensors(lambda y: watch_gradient(y, self.mesh) if type(y) is Tensor else y, result)
         return result
@@ -86,9 +86,9 @@ class Generate(Entry):
     """While this runs, the model's logits are gathered, so that choosing a token is ordinary PyTorch."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        verdict = self.agree(args, kwargs)
+        witness = self.agree(args, kwargs)
         outer, thread.generating = thread.generating, True
         try:
-            return self._finish(self.own(*args, **kwargs), verdict.doubtful)
+            return self._finish(self.own(*args, **kwargs), witness)
         finally:
             thread.generating = outer

@@ -35,7 +35,7 @@ class _Shared:
 
 
 class _Thread(threading.local):
-    # The mesh of the model that is running, if its inputs have been checked.
+    # The mesh of the model that is running, which answers for its inputs.
     checked: DeviceMesh | None = None
     generating = False
 
@@ -65,15 +65,22 @@ class Forward(StandIn):
         It does so again when it is recomputed, since checkpointing restores each rank's own random state.
         """
         if thread.checked is self.mesh:
-            self.alone = False
+            self.alone, witness = False, self.mesh.witness
+            if witness is not None and witness.begun:
+                witness.note(f"input of {self.name}", x)
+            elif witness is not None:
+                # Batches of other shapes must be refused before a collective gets them.
+                witness.begun = True
+                replicas.check_call(self.mesh, self.name, {"input": x}, weight.device)
             return
         self.alone = self.alone or not in_backward()
         if self.alone and not isinstance(x, DTensor):
             replicas.check_call(self.mesh, self.name, {"input": x}, weight.device)
 
     def handed_out(self, y: Any) -> Any:
-        """A layer's whole result. Outside a model, the next check compares its gradient, and so the ranks' losses."""
-        return watch_gradient(y, self.mesh) if self.alone and type(y) is Tensor else y
+        """A layer's whole result. If the labels may be unseen, the next check compares its gradient."""
+        unseen = self.alone or self.mesh.witness is not None
+        return watch_gradient(y, self.mesh) if unseen and type(y) is Tensor else y
 
     def is_local(self, x: Any) -> bool:
         """Whether `x` is a DTensor whose shard can be used as it is. One that FSDP has yet to gather is not."""

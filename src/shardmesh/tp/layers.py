@@ -6,6 +6,7 @@ from torch import nn
 
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Shard
+from shardmesh.tensor.checksum import settle
 from shardmesh.tp import forwards, replicas
 from shardmesh.tp.apply import split
 from shardmesh.tp.context import TensorParallel, as_mesh
@@ -90,4 +91,4 @@ def _place(layer: nn.Module, mesh: DeviceMesh, **shards: Shard) -> None:
         if name in shards:
             split(parameter, mesh, shards[name])
     replicas.equalise(layer, mesh)
-    layer.register_state_dict_pre_hook(replicas.settle)
+    layer.register_state_dict_pre_hook(settle)

@@ -12,25 +12,21 @@ import xxhash
 from torch import Tensor, nn
 
 from shardmesh._random import random_state, set_random_state
-from shardmesh.comm import Group, RankLocal
+from shardmesh.comm import Group
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh
 from shardmesh.tensor import DTensor
-from shardmesh.tensor.checksum import SAME_BATCH, checksum, take_gradients
-from shardmesh.tp.arguments import is_readable, leaves
+from shardmesh.tensor.checksum import checksum, compare_later, different, settle, take_gradients
+from shardmesh.tp.arguments import HIDDEN, is_readable, leaves
 
-# Checksums of GPU inputs on their way to the host: (arrival, checksums by rank, group, label, arguments).
-_pending: RankLocal[list[tuple[Any, Tensor, Group, str, list[str]]]] = RankLocal(list)
-# What each rank says of a call: a hash of its inputs; one of what is loose in them, above two flags; one of its random
-# state; and the number and slack that stand for the gradients of its earlier results.
-_REPORT = struct.Struct("<QIIff")
+# What each rank says of a call: a hash of its inputs; one of its random state; two flags; and what `take_gradients`
+# says of its earlier results.
+_REPORT = struct.Struct("<QI??ffH")
 
 
 class Verdict(NamedTuple):
-    # Whether there were tensors to compare.
-    found: bool
-    # Whether the ranks differ, or may differ, in what is loose. Whatever the model makes of it must then be compared.
-    doubtful: bool
+    # Whether on any rank the inputs hold no tensor, or something that was not compared.
+    hidden: bool
     # Whether any rank set `flag`.
     flagged: bool
 
@@ -49,34 +45,32 @@ def check_call(
     """
     settle()
     texts: dict[str, str] = {}
-    loose: dict[str, str] = {}
-    remote, found, unread = {}, False, False
-    for name, value, is_loose in leaves(inputs):
-        found, unread = found or isinstance(value, Tensor), unread or value is None
-        later = isinstance(value, Tensor) and value.is_cuda and is_readable(value) and not is_loose
-        (loose if is_loose else texts)[name] = _text(value, later)
+    remote, found, hidden = {}, False, False
+    for name, value in (leaf for named in inputs.items() for leaf in leaves(*named)):
+        if value is HIDDEN:
+            hidden = True
+            continue
+        found = found or isinstance(value, Tensor)
+        later = isinstance(value, Tensor) and value.is_cuda and is_readable(value)
+        texts[name] = _text(value, later)
         if later:
             remote[name] = value
     group, gpus = mesh.group(), [device] if device.type == "cuda" else []
     state = random_state(gpus, python)
-    hashes = _hash_texts(texts), _hash_texts(loose) % 2**30 << 2 | unread << 1 | flag, _hash_state(state) % 2**32
+    hashes = _hash_texts(texts), _hash_state(state) % 2**32, hidden or not found, flag
     mine = torch.frombuffer(bytearray(_REPORT.pack(*hashes, *take_gradients(mesh))), dtype=torch.uint8)
     reports = group.all_gather(mine, label=label).numpy().tobytes()
-    firm, unsure, states, numbers, slacks = zip(*_REPORT.iter_unpack(reports))
-    if len(set(firm)) > 1:
-        raise _different(group, label, group.all_gather_object(texts, label=label))
-    if math.isfinite(sum(numbers + slacks)) and max(numbers) - min(numbers) > max(slacks):
+    inputs_seen, states, hiding, flags, numbers, slacks, asked = zip(*_REPORT.iter_unpack(reports))
+    if len(set(inputs_seen)) > 1:
+        raise different(group, label, group.all_gather_object(texts, label=label))
+    if len(set(asked)) == 1 and math.isfinite(sum(numbers + slacks)) and max(numbers) - min(numbers) > max(slacks):
         seen = [{"gradient of the result": f"about {number:.6g} along a fixed direction"} for number in numbers]
-        raise _different(group, f"the backward before {label}", seen, "losses")
+        raise different(group, f"the backward before {label}", seen, "losses")
     if len(set(states)) > 1:
         set_random_state(group.broadcast_object(state, label="random state"), gpus)
     if remote:
-        names = sorted(remote)
-        sums = group.all_gather(torch.stack([checksum(remote[name]) for name in names])[None], label=label)
-        arriving = sums.to("cpu", non_blocking=True)
-        _pending.get().append((torch.cuda.current_stream(sums.device).record_event(), arriving, group, label, names))
-    doubtful = any(bits & 2 or bits >> 2 != unsure[0] >> 2 for bits in unsure)
-    return Verdict(found, doubtful, any(bits & 1 for bits in unsure))
+        compare_later(group, label, remote)
+    return Verdict(any(hiding), any(flags))
 
 
 def _text(value: Any, later: bool) -> str:
@@ -88,22 +82,11 @@ def _text(value: Any, later: bool) -> str:
     return f"{text} with checksum {int(checksum(value)):016x}" if is_readable(value) and not later else text
 
 
-def settle(*_: object) -> None:
-    """Reads the checksums that earlier calls left on a GPU. Waiting for them at the time would have stalled it."""
-    pending = _pending.get()
-    while pending:
-        arrival, sums, group, label, names = pending.pop(0)
-        arrival.synchronize()
-        if (sums != sums[0]).any():
-            seen = [{name: f"checksum {n}" for name, n in zip(names, row)} for row in sums.tolist()]
-            raise _different(group, f"an earlier {label}", seen)
-
-
 def require_same(group: Group, label: str, facts: dict[str, str]) -> None:
     """Raises on every rank unless all state the same facts about their model."""
     seen = group.all_gather_object(facts, label=label)
     if any(theirs != seen[0] for theirs in seen):
-        raise _different(group, label, seen, "models", "Build the same model, with the same plan, on every rank.")
+        raise different(group, label, seen, "models", "Build the same model, with the same plan, on every rank.")
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -151,19 +134,3 @@ def _hash_state(state: dict[str, Any]) -> int:
 
 def _hash(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1
-
-
-def _different(
-    group: Group, label: str, seen: list[dict[str, str]], what: str = "inputs", remedy: str = SAME_BATCH
-) -> RankMismatchError:
-    names = (name for theirs in seen for name in theirs)
-    name = next(name for name in names if len({theirs.get(name) for theirs in seen}) > 1)
-    values = [theirs.get(name, "missing") for theirs in seen]
-    lines = "".join(f"  rank {rank}  {name}: {value}\n" for rank, value in zip(group.ranks, values))
-    return RankMismatchError(
-        f'tensor-parallel ranks of group "{group.name}" have different {what} in {label}\n{lines}{remedy}',
-        expected=values[0],
-        actual=next(value for value in values if value != values[0]),
-        rank=group.rank,
-        backend=group.backend,
-    )

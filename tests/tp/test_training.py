@@ -250,7 +250,9 @@ def test_labels_inside_objects_are_compared(ranks, plan):
 class Caching(nn.Sequential):
     def forward(self, x, context):
         context.cache[: len(x)] = x
-        return self[1](self[0](context.cache[: len(x)]) * context.mask)
+        hidden = self[0](context.cache[: len(x)]).type_as(context.cache)
+        hidden = torch.addmm(context.cache[-3:, :1], torch.eye(3), hidden, beta=0)
+        return self[1](hidden * context.mask)
 
 
 def test_ranks_may_differ_in_what_an_object_holds_but_the_model_does_not_use(ranks):

@@ -13,6 +13,7 @@ from shardmesh.tp.arguments import is_readable, leaves
 
 # These take only a dtype, device or shape from a second tensor.
 _LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_ADDING = {"addmm", "addbmm", "baddbmm", "addmv", "addr"}
 
 
 class Witness:
@@ -28,12 +29,15 @@ class Witness:
         """Hears of every call on the mesh's DTensors."""
         if op.name in _LIKE:
             return
-        written = set(map(id, tensors_in(op.written(args, kwargs), {})))
+        # These may come from `torch.empty`: what is written, and the addend that `addmm` and its kind leave out.
+        unread = set(map(id, tensors_in(op.written(args, kwargs), {})))
+        if op.name in _ADDING and kwargs.get("beta") == 0:
+            unread.add(id(args[0] if args else kwargs["input"]))
         for value in (*args, *kwargs.values()):
             for x in value if isinstance(value, list | tuple) else (value,):
                 if isinstance(x, Number | slice):
                     self._add(f"argument of {op.name}", repr(x))
-                elif isinstance(x, Tensor) and not isinstance(x, DTensor) and id(x) not in written:
+                elif isinstance(x, Tensor) and not isinstance(x, DTensor) and id(x) not in unread:
                     self.note(f"plain operand of {op.name}", x)
 
     def note(self, name: str, value: Any) -> None:

@@ -1,10 +1,7 @@
 """Building a model with no parameter memory, and giving it values after it has been sharded."""
 
 import contextlib
-import functools
-import gc
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -12,80 +9,20 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardmesh._torch.autograd import own_buffers, own_parameters
-from shardmesh._torch.initialisers import report_skipped_initialisers
 from shardmesh._torch.tensor import version
-from shardmesh.checkpoint.manifest import collector_paused
+from shardmesh.checkpoint.collector import collector_paused, new_tensors
 from shardmesh.checkpoint.models import RECIPE, allocate, fill_all, listed, replace, tensors_of, unwrap
 from shardmesh.checkpoint.ranks import alone, holders, on_first, together
-from shardmesh.checkpoint.tape import Tape, View
+from shardmesh.checkpoint.recipes import Initial, Recipe, follow_recipes
+from shardmesh.checkpoint.recorder import recording
+from shardmesh.checkpoint.tape import Tape
 from shardmesh.checkpoint.tensorfile import Source
 from shardmesh.comm import Group, RankLocal
 from shardmesh.errors import CheckpointError
-from shardmesh.layout import Box
-from shardmesh.tensor import DTensor
 
 M = TypeVar("M", bound=nn.Module)
 
 _inside: RankLocal[bool] = RankLocal(bool)
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How to compute a tensor's initial value."""
-
-    tape: Tape
-    view: View
-    # A tensor that shares the parameter's count of writes, and that count when the tape ended.
-    witness: tuple[Tensor, int] | None = None
-
-    def __deepcopy__(self, memo: Any) -> "_Recipe":
-        return self
-
-    def misses_a_write(self, tensor: Tensor) -> bool:
-        """Whether the tensor was written after the tape had ended, or as a DTensor, which no tape follows."""
-        if isinstance(tensor, DTensor) and version(tensor._local):
-            return True
-        return self.witness is not None and version(self.witness[0]) != self.witness[1]
-
-
-@functools.cache
-def _follow_recipes() -> None:
-    """Makes copies of a parameter keep its recipe, and makes the writes count that PyTorch does not count."""
-
-    def count_write(x: Tensor) -> None:
-        torch.autograd.graph.increment_version(x._local if isinstance(x, DTensor) else x)
-
-    def counting(data: Any) -> property:
-        def assign(x: Tensor, value: Tensor) -> None:
-            # `Module.to` assigns too, but then the tensor itself, or another dtype or order.
-            if RECIPE in vars(x) and value is not x and (value.dtype, value.stride()) == (x.dtype, x.stride()):
-                count_write(x)
-            data.__set__(x, value)
-
-        return property(lambda x: x.detach() if RECIPE in vars(x) else data.__get__(x), assign)
-
-    def copy(x: Tensor, memo: dict[int, Any], plain: Any = nn.Parameter.__deepcopy__) -> Tensor:
-        twin = plain(x, memo)
-        if (recipe := vars(x).get(RECIPE)) is not None:
-            witness = recipe.witness if recipe.misses_a_write(x) else (twin.detach(), version(twin))
-            vars(twin)[RECIPE] = _Recipe(recipe.tape, recipe.view, witness)
-        return twin
-
-    report_skipped_initialisers(count_write)
-    nn.Parameter.__deepcopy__ = copy  # type: ignore[assignment, method-assign]
-    for cls in (nn.Parameter, DTensor):
-        cls.data = counting(cls.data)  # type: ignore[assignment]
-
-
-@contextlib.contextmanager
-def _new_tensors() -> Iterator[list[Tensor]]:
-    """Afterwards the list has every live tensor that was made in the block, and perhaps others."""
-    found: list[Tensor] = []
-    with collector_paused():  # So they are all in the youngest generation, unless someone collects by hand.
-        collections = gc.get_stats()
-        yield found
-        objects = gc.get_objects(0 if gc.get_stats() == collections else None)
-    found += [x for x in objects if issubclass(type(x), Tensor)]
 
 
 @contextlib.contextmanager
@@ -101,23 +38,23 @@ def empty_init() -> Iterator[None]:
 
     def remember(module: object, name: object, parameter: Tensor | None) -> None:
         if parameter is not None and (view := tape.view(parameter)):
-            vars(parameter)[RECIPE] = _Recipe(tape, view)
+            vars(parameter)[RECIPE] = Recipe(tape, view)
 
     _inside.set(True)
     try:
         # The hook sees a parameter before its layer can shard it; the search afterwards finds copies and the rest.
-        with _new_tensors() as alive, register_module_parameter_registration_hook(remember), tape.recording():
+        with new_tensors() as alive, register_module_parameter_registration_hook(remember), recording(tape):
             yield
     finally:
         _inside.set(False)
-    _follow_recipes()
+    follow_recipes()
     made = [(x, view) for x in alive if (view := tape.view(x))]
     held = [vars(x).get("_local", x) for x in alive if isinstance(x, nn.Parameter)]
     empty = {view.memory for view in map(tape.view, held) if view}
     empty.update(vars(x)[RECIPE].view.memory for x in alive if RECIPE in vars(x))
     for x, view in made:
         if view.memory in empty:
-            vars(x)[RECIPE] = _Recipe(tape, view, (x.detach(), version(x)))
+            vars(x)[RECIPE] = Recipe(tape, view, (x.detach(), version(x)))
     others = [(x, view) for x, view in made if view.memory not in empty and x.grad_fn is None]
     for (x, _), value in zip(others, tape.values([view for _, view in others])):
         replace(x, value)
@@ -140,26 +77,9 @@ def materialize(model: M, device: torch.device | str | None = None) -> M:
     return model
 
 
-class _Initial:
-    """A recipe as a source. It is computed once for all the pieces of a shard."""
-
-    def __init__(self, recipe: _Recipe) -> None:
-        self.dtype, self.shape = recipe.view.dtype, recipe.view.shape
-        self._recipe = recipe
-        self._value: Tensor | None = None
-
-    def read(self, box: Box, out: Tensor) -> None:
-        tape, view = self._recipe.tape, self._recipe.view
-        if self._value is None:
-            if tape.read_part(view, box, out):
-                return
-            self._value = tape.values([view])[0]
-        out.copy_(self._value[box])
-
-
 def initial_values(model: nn.Module, needy: dict[str, Tensor], group: Group) -> list[tuple[Tensor, Source]]:
     """Where each of these meta tensors gets its value. The model does not change."""
-    recipes: dict[str, _Recipe] = {}
+    recipes: dict[str, Recipe] = {}
 
     def find() -> list[int]:
         recipes.update({name: vars(x)[RECIPE] for name, x in needy.items() if RECIPE in vars(x)})
@@ -180,10 +100,10 @@ def initial_values(model: nn.Module, needy: dict[str, Tensor], group: Group) -> 
     if len({tuple(sizes) for sizes in together(group, "materialize", find)}) > 1:
         raise CheckpointError("The ranks built their models differently. Build the same model on every rank.")
     _agree_on_draws(list(dict.fromkeys(r.tape for r in recipes.values() if r.tape.is_random(r.view))), group)
-    return [(x, _Initial(recipes[name])) for name, x in needy.items()]
+    return [(x, Initial(recipes[name])) for name, x in needy.items()]
 
 
-def _is_written(recipe: _Recipe, tensor: Tensor) -> bool:
+def _is_written(recipe: Recipe, tensor: Tensor) -> bool:
     return recipe.view.shape == tensor.shape and recipe.tape.is_written(recipe.view)
 
 
@@ -204,7 +124,7 @@ def _agree_on_draws(tapes: list[Tape], group: Group) -> None:
             torch.set_rng_state(end)
 
 
-def _from_modules(model: nn.Module, needy: dict[str, Tensor]) -> dict[str, _Recipe]:
+def _from_modules(model: nn.Module, needy: dict[str, Tensor]) -> dict[str, Recipe]:
     """Records what the modules' own initialisers do to stand-ins for all of the model's tensors."""
     if not needy:
         return {}
@@ -226,7 +146,7 @@ def _from_modules(model: nn.Module, needy: dict[str, Tensor]) -> dict[str, _Reci
         return True
 
     try:
-        with tape.recording(), torch.no_grad():
+        with recording(tape), torch.no_grad():
             for table, key, x in slots:
                 if id(x) not in stand_ins:
                     blank = torch.empty(x.shape, dtype=x.dtype)
@@ -239,4 +159,4 @@ def _from_modules(model: nn.Module, needy: dict[str, Tensor]) -> dict[str, _Reci
     finally:
         for table, key, x in slots:
             table[key] = x
-    return {name: _Recipe(tape, tape.adopt(x)) for name, x in values.items()}
+    return {name: Recipe(tape, tape.adopt(x)) for name, x in values.items()}

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh._random import set_random_state
+from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike, as_folder
-from shardmesh.checkpoint.manifest import NAME, Manifest, collector_paused
+from shardmesh.checkpoint.manifest import NAME, Manifest
 from shardmesh.checkpoint.models import allocate, fill_all, listed, plain_name, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, restore_optimizer
 from shardmesh.checkpoint.ranks import alone, everyone, holders, together

@@ -1,7 +1,5 @@
 """The manifest: what a checkpoint holds, and where. Nothing in it is believed before it has been checked."""
 
-import contextlib
-import gc
 import itertools
 import json
 import math
@@ -9,7 +7,7 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,18 +29,6 @@ SECTIONS = ("model", "optimizer", "random", "extra")
 OWN_FILE = re.compile(r"shardmesh-(?P<token>[0-9a-f]{16})(-[0-9]{5,}\.safetensors|\.pending)")
 
 _MAX_CUT_DIMS = 8
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many small objects and no garbage. They would set off collections that cost more than it."""
-    if enabled := gc.isenabled():  # Or this could undo the `enable` of another thread, for good.
-        gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def data_file(token: str, rank: int) -> str:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from shardmesh._random import random_state
 from shardmesh.checkpoint import manifest
 from shardmesh.checkpoint.assignment import Holding, Task, assign, holding
+from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, delete, finish_freeing, sync, writing_to
-from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
 from shardmesh.checkpoint.ranks import holders, on_first, together

@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike
-from shardmesh.checkpoint.manifest import collector_paused
 from shardmesh.checkpoint.models import allocate, fill_all, tensors_of
 from shardmesh.checkpoint.ranks import alone, everyone, together
 from shardmesh.checkpoint.tensorfile import Files, Source

@@ -15,6 +15,9 @@ from shardmesh.checkpoint.tape import FILLS, Tape, is_dense_meta
 
 _FACTORIES = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "eye"}
 _OWN_CONSTRUCTORS = ("shardmesh.tp.layers", "shardmesh.cli", "shardmesh.checkpoint.empty")
+# These only pass on a constructor's call, so they do not tell whose it is.
+_GO_BETWEENS = {f"shardmesh.checkpoint.{name}" for name in ("recorder", "recipes", "tape")}
+_GO_BETWEENS |= {f"shardmesh._torch.{name}" for name in ("hooks", "initialisers", "tensor")}
 _META = torch.device("meta")
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _IS_META, _SET_DATA = Tensor.is_meta.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -32,7 +35,7 @@ def _called_by_shardmesh() -> bool:
     frame: Any = sys._getframe(2)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module not in (__name__, "shardmesh._torch.tensor") and module.partition(".")[0] != "torch":
+        if module not in _GO_BETWEENS and module.partition(".")[0] != "torch":
             return module.startswith("shardmesh.") and not module.startswith(_OWN_CONSTRUCTORS)
         frame = frame.f_back
     return False

@@ -344,6 +344,16 @@ def test_a_full_disk_does_not_make_every_job_compile(tmp_path, monkeypatch):
     assert [cache.cached("code", make) for _ in range(3)] == [b"code"] * 3 and make.call_count == 1
 
 
+def test_a_job_that_is_stopped_while_it_compiles_holds_up_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path])
+    monkeypatch.setattr(cache, "_PATIENCE", 0.05)
+    holder = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(); sys.stdin.read()"
+    command = [sys.executable, "-uc", holder, tmp_path / "code"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert cache.cached("code", lambda: b"code") == b"code" and not (tmp_path / "code").read_bytes()
+
+
 LOCKED_DOWN = """
 mount -t tmpfs -o size=64k tmpfs /dev/shm && mount --bind -o ro "$1" "$1" && mount -t tmpfs -o ro tmpfs "$2" || exit 77
 NUMBA_CACHE_DIR="$2" TMPDIR=/dev/shm NUMBA_DISABLE_JIT=1 exec "$0" -c '
@@ -357,7 +367,8 @@ def test_a_tiny_dev_shm_and_a_read_only_install(tmp_path):
     command = ["unshare", "--mount", "sh", "-c", LOCKED_DOWN, sys.executable, sm.__path__[0], tmp_path]
     if subprocess.run([*command[:2], "true"], capture_output=True).returncode:
         pytest.skip("needs the privilege to make a mount namespace")
-    assert subprocess.run(command).returncode == 0
+    (tmp_path / ".numba_config.yaml").write_text("disable_jit: 1\n")
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
 
 
 def _mapped_bytes():

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -184,6 +185,19 @@ def test_tagged_and_batched_messages(world):
     if rank == 0:
         dist.send(torch.ones(1), 1)
     work.wait()
+
+
+@torch_job(2)
+def test_a_receive_that_was_interrupted_can_be_waited_for_again(world):
+    if world.rank == 0:
+        work, before = dist.irecv(torch.zeros(1), 1), signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            work.wait()
+        signal.signal(signal.SIGALRM, before)
+        with pytest.raises(KeyboardInterrupt):
+            work.wait(timedelta(seconds=5))
+    world.barrier()
 
 
 @torch_job(3, transports=("shm", "gloo"))

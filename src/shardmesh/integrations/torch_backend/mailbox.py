@@ -119,7 +119,7 @@ class Mailbox:
         try:
             while request in self._requests:
                 self._channel.guard(read, request)
-        except Exception as error:
+        except BaseException as error:  # Even after Ctrl-C, or a second wait would never end.
             with self._matching:
                 if request not in self._requests:
                     return

@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import xxhash
 _SEAL = struct.Struct("<QQ")
 _ROOM = 2**15
 """More bytes than the largest file needs."""
+_PATIENCE = 60.0
 
 
 def _folders() -> Iterator[Path]:
@@ -41,6 +43,16 @@ def unseal(content: bytes | memoryview) -> bytes | None:
     return data if digest == xxhash.xxh3_64_intdigest(data) else None
 
 
+def _lock(descriptor: int) -> None:
+    """Waits for whoever is making the file, but not for ever: that may be another job, which Ctrl-Z has stopped."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError, PermissionError):
+            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.005)
+    raise TimeoutError
+
+
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
     """The kept result of `make()`. One that is damaged is made again, and one that cannot be kept is still returned."""
     data = None
@@ -51,7 +63,7 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             with open(folder / name, "ab+") as file:
-                fcntl.lockf(file, fcntl.LOCK_EX)
+                _lock(file.fileno())
                 file.seek(0)
                 if kept := unseal(file.read()):
                     return kept

@@ -72,11 +72,12 @@ def load(name: str, modules: Callable[[], list[str]]) -> Callable[[str], int]:
 
 
 def _run_compiler() -> list[str]:
-    # The user's settings, such as NUMBA_DISABLE_JIT, are for other code. Optimising once, after linking, is enough.
+    # The user's settings, such as NUMBA_DISABLE_JIT, are for other code, and so is a .numba_config.yaml in the job's
+    # folder. Optimising once, after linking, is enough.
     env = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    env |= {"NUMBA_OPT": "0", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    env |= {"NUMBA_OPT": "0", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-P", str(_FOLDER / "compiler.py")]
-    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    done = subprocess.run(command, env=env, cwd=_FOLDER, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode < 0:
         raise RuntimeError(
             f"the process that compiles the shared-memory transport was killed by signal {-done.returncode}, perhaps "

@@ -156,6 +156,47 @@ def test_a_copy_gets_the_same_values_and_an_assignment_is_a_write():
         sm.materialize(copy.deepcopy(changed))
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_casts_round_as_they_would_and_are_no_writes(ranks, sharded):
+    def cast(model):
+        for p in model.bfloat16().float().parameters():
+            p.data = p.data.float().contiguous()
+        return model
+
+    def run(world):
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = Net()
+        return everything(sm.materialize(cast(shard(model, {"tp": 2})) if sharded else shard(cast(model))))
+
+    torch.manual_seed(0)
+    assert_equal([everything(cast(Net()))] * 2, ranks(run, 2))
+
+
+def test_a_transposition_after_the_block_is_a_write():
+    with sm.empty_init():
+        model = nn.Linear(3, 3)
+    model.weight.data = model.weight.data.t()
+    with pytest.raises(sm.CheckpointError, match="write to 'weight' came after"):
+        sm.materialize(model)
+
+
+def test_sharding_inside_the_block_keeps_copies_and_assignments(ranks):
+    def build():
+        model = Custom().double()
+        nn.init.normal_(model.twin.bias)
+        return model
+
+    def run(world):
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = shard(build())
+        return everything(sm.materialize(model))
+
+    torch.manual_seed(0)
+    assert_equal([everything(build())] * 2, ranks(run, 2))
+
+
 def test_parallel_layers_and_sharding_inside_the_block(ranks):
     def run(world):
         torch.manual_seed(0)

@@ -40,6 +40,7 @@ def empty_init() -> Iterator[None]:
         if parameter is not None and (view := tape.view(parameter)):
             vars(parameter)[RECIPE] = Recipe(tape, view)
 
+    follow_recipes()
     _inside.set(True)
     try:
         # The hook sees a parameter before its layer can shard it; the search afterwards finds copies and the rest.
@@ -47,7 +48,6 @@ def empty_init() -> Iterator[None]:
             yield
     finally:
         _inside.set(False)
-    follow_recipes()
     made = [(x, view) for x in alive if (view := tape.view(x))]
     held = [vars(x).get("_local", x) for x in alive if isinstance(x, nn.Parameter)]
     empty = {view.memory for view in map(tape.view, held) if view}

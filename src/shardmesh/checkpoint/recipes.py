@@ -1,14 +1,14 @@
 """What a parameter without memory knows of its initial value."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardmesh._torch.initialisers import report_skipped_initialisers
-from shardmesh._torch.tensor import version
+from shardmesh._torch.tensor import storage_id, version
 from shardmesh.checkpoint.models import RECIPE
 from shardmesh.checkpoint.tape import Tape, View
 from shardmesh.layout import Box
@@ -23,6 +23,8 @@ class Recipe:
     view: View
     # A tensor that shares the parameter's count of writes, and that count when the tape ended.
     witness: tuple[Tensor, int] | None = None
+    # The dtypes that the parameter has left behind since, each of which has rounded it.
+    casts: tuple[torch.dtype, ...] = ()
 
     def __deepcopy__(self, memo: Any) -> "Recipe":
         return self
@@ -34,27 +36,47 @@ class Recipe:
         return self.witness is not None and version(self.witness[0]) != self.witness[1]
 
 
+def _local(x: Tensor) -> Tensor:
+    return x._local if isinstance(x, DTensor) else x
+
+
+def _keeps_values(x: Tensor, value: Tensor) -> bool:
+    """Whether `x.data = value` is as from `to` or `contiguous`, which give `x` itself, or another dtype or order."""
+    x, value = _local(x), _local(value)
+    alike = (x.dtype, x.stride()) == (value.dtype, value.stride())
+    return alike if storage_id(x) == storage_id(value) else not alike
+
+
 @functools.cache
 def follow_recipes() -> None:
-    """Makes copies of a parameter keep its recipe, and makes the writes count that PyTorch does not count."""
+    """Makes a recipe follow its parameter's copies and casts, and makes the writes count that PyTorch does not."""
 
     def count_write(x: Tensor) -> None:
-        torch.autograd.graph.increment_version(x._local if isinstance(x, DTensor) else x)
+        torch.autograd.graph.increment_version(_local(x))
 
     def counting(data: Any) -> property:
         def assign(x: Tensor, value: Tensor) -> None:
-            # `Module.to` assigns too, but then the tensor itself, or another dtype or order.
-            if RECIPE in vars(x) and value is not x and (value.dtype, value.stride()) == (x.dtype, x.stride()):
-                count_write(x)
+            if (recipe := vars(x).get(RECIPE)) is None:
+                return data.__set__(x, value)
+            dtype, kept = x.dtype, _keeps_values(x, value)
             data.__set__(x, value)
+            if recipe.witness is None and (view := recipe.tape.view(x)):  # The tape is still running.
+                vars(x)[RECIPE] = Recipe(recipe.tape, view)
+            elif not kept:
+                count_write(x)
+            elif dtype != x.dtype:
+                vars(x)[RECIPE] = replace(recipe, casts=(*recipe.casts, dtype))
 
         return property(lambda x: x.detach() if RECIPE in vars(x) else data.__get__(x), assign)
 
     def copy(x: Tensor, memo: dict[int, Any], plain: Any = nn.Parameter.__deepcopy__) -> Tensor:
         twin = plain(x, memo)
         if (recipe := vars(x).get(RECIPE)) is not None:
-            witness = recipe.witness if recipe.misses_a_write(x) else (twin.detach(), version(twin))
-            vars(twin)[RECIPE] = Recipe(recipe.tape, recipe.view, witness)
+            if view := recipe.tape.view(twin):
+                recipe = Recipe(recipe.tape, view)
+            elif not recipe.misses_a_write(x):
+                recipe = replace(recipe, witness=(twin.detach(), version(twin)))
+            vars(twin)[RECIPE] = recipe
         return twin
 
     report_skipped_initialisers(count_write)
@@ -72,6 +94,12 @@ class Initial:
         self._value: Tensor | None = None
 
     def read(self, box: Box, out: Tensor) -> None:
+        if set(self._recipe.casts) <= {self.dtype}:
+            return self._read(box, out)
+        self._read(box, part := torch.empty(out.shape, dtype=self.dtype, device="cpu"))
+        out.copy_(functools.reduce(Tensor.to, self._recipe.casts, part))
+
+    def _read(self, box: Box, out: Tensor) -> None:
         tape, view = self._recipe.tape, self._recipe.view
         if self._value is None:
             if tape.read_part(view, box, out):

@@ -134,6 +134,8 @@ def test_distributed_checkpoints_take_any_placements(ranks, tmp_path):
         model = shard(net(), {"dp": 2, "tp": 2})
         train(model, adamw(model), 1)
         other, expected = shard(net(1), strategy="layerwise"), gathered(model.state_dict())
+        with pytest.warns(UserWarning), pytest.raises(dcp.CheckpointException, match="init_process_group"):
+            dcp.save(model.state_dict(), checkpoint_id=tmp_path / "alone")
         with torch_job(world, tmp_path):
             dcp.save(model.state_dict(), checkpoint_id=tmp_path / "now")
             dcp.load(other.state_dict(), checkpoint_id=tmp_path / "now")

@@ -11,6 +11,11 @@ def _pieces(x: Any) -> dict[torch.Size, Tensor]:
     """This rank's boxes, by their corners. A tensor with no elements has one too, or its name would not be saved."""
     if x.sharding.is_partial:
         raise TypeError(f"{x!r} has a reduction pending, so its shards are not its value. Pass x.reduced().")
+    if x.sharding.mesh.size > 1 and not torch.distributed.is_initialized():
+        raise RuntimeError(
+            "Without a process group, torch.distributed.checkpoint takes each rank's shards for the whole checkpoint. "
+            "Call torch.distributed.init_process_group first, or use sm.save and sm.load."
+        )
     local = x._local.detach()
     if not x.numel():
         return {torch.Size([0] * x.ndim): local.new_empty(x.shape)}

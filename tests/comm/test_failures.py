@@ -288,6 +288,8 @@ def test_a_rank_with_a_thread_that_could_still_call_is_not_deadlocked(ranks):
             groups[2 + world.rank].barrier()
         idle.cancel()
         idle.join()
+        object.__setattr__(world.config, "timeout", 60)
+        world.barrier()  # a rank that left before the other's time was up would be reported as lost
         return str(caught.value).splitlines()[2]
 
     assert ranks(run, 2, backend="shm") == ['  rank 1  barrier  on group "two"', '  rank 0  barrier  on group "one"']

@@ -22,6 +22,7 @@ import torch
 import shardmesh as sm
 from benchmarks import stress
 from shardmesh.comm.channel import Channel
+from shardmesh.comm.pages import use_huge_pages
 from shardmesh.comm.transports.shm import binding, cache, deadlocks, kernels, loader
 from tests.comm.test_conformance import data, everyone, same
 
@@ -379,6 +380,7 @@ def _mapped_bytes():
 def test_a_buffer_of_several_huge_pages_is_zeroed_shared_and_unmapped(ranks):
     def run(world):
         before, buffer = _mapped_bytes(), world.shared_buffer(nbytes := 9 * 2**20 + 17)
+        use_huge_pages(buffer[world.rank * 2**20 + 5 :])
         assert len(buffer) == nbytes and not buffer.any() and _mapped_bytes() >= before + nbytes
         world.barrier()
         buffer[world.rank :: world.size] = world.rank + 1

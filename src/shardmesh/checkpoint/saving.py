@@ -26,7 +26,7 @@ from shardmesh.checkpoint.reader import encode_layout
 from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
 from shardmesh.checkpoint.values import encode
 from shardmesh.comm import Group, Handle, RankLocal
-from shardmesh.comm.packing import fresh
+from shardmesh.comm.pages import fresh
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.layout import Box
 from shardmesh.tensor import DTensor

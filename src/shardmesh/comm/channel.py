@@ -20,6 +20,7 @@ from shardmesh._torch.versions import bump_versions
 from shardmesh.comm import observe, packing, registry
 from shardmesh.comm.calls import Call, ReduceOp
 from shardmesh.comm.handle import Handle, Order
+from shardmesh.comm.pages import fresh
 from shardmesh.comm.plans import Plan
 from shardmesh.comm.runtime import Event, current
 from shardmesh.comm.streams import CommunicationStream
@@ -210,7 +211,7 @@ class Channel:
         self, plan: Plan, inputs: Sequence[Tensor], out: list[Tensor] | None = None, signature: Any = None
     ) -> list[Tensor]:
         """Carries out a plan, in the group's order. The transport may learn a shortcut for `signature`."""
-        host, outputs = self.host, out or list(map(packing.fresh, inputs, plan.shapes))
+        host, outputs = self.host, out or list(map(fresh, inputs, plan.shapes))
         if not inputs or inputs[0].is_meta:
             self.perform(plan.call, host.barrier, plan.call)
         elif host.takes_views and inputs[0].is_cpu and packing.needs_no_copy(plan, host.rank, inputs, out):

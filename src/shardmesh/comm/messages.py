@@ -17,7 +17,8 @@ from torch import Tensor
 from shardmesh._torch.versions import bump_versions
 from shardmesh.comm.calls import describe
 from shardmesh.comm.channel import Channel
-from shardmesh.comm.packing import copy_bytes, fresh, is_dense, pack
+from shardmesh.comm.packing import copy_bytes, is_dense, pack
+from shardmesh.comm.pages import fresh
 from shardmesh.comm.transports.staged import Staged
 
 _ENVELOPE_BYTES = 512

@@ -1,8 +1,6 @@
 """Between the tensors that callers pass and the contiguous, separate runs of memory that transports take."""
 
 import ctypes
-import mmap
-import sys
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -11,36 +9,15 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import describe
+from shardmesh.comm.pages import fresh
 from shardmesh.comm.plans import Cut, Plan
 
 _NEVER = -(2**62)
-_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
-_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
-LARGE = 2**22
-_HUGE = 2**25
-"""The C library maps every block of this many bytes anew, while it comes to reuse smaller ones."""
 
 copy_bytes = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 """`ctypes.memmove` that keeps the GIL, which can take longer to get back than a message takes to copy."""
-
-
-def fresh(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """A new tensor for a result. Faulting in a large one's pages one by one would take longer than the call.
-
-    A huge one asks for huge pages. A smaller one gets its pages all at once: a virtual machine may have handed its free
-    huge pages back to the host, and those then cost five times as much as the small ones that it has left.
-    """
-    x = like.new_empty(*shape) if shape else like.new_empty(())
-    if x.nbytes >= LARGE and x.is_cpu and _libc:
-        page, is_mapped = mmap.PAGESIZE, ctypes.c_uint8()
-        start, stop = -(-x.data_ptr() // page) * page, (x.data_ptr() + x.nbytes) // page * page
-        _libc.mincore(ctypes.c_void_p(stop - page), ctypes.c_size_t(page), ctypes.byref(is_mapped))
-        if not is_mapped.value & 1:
-            advice = _MADV_HUGEPAGE if x.nbytes >= _HUGE else _MADV_POPULATE_WRITE
-            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
-    return x
 
 
 def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:

@@ -12,12 +12,14 @@ is a view. Three rules keep readers and writers apart.
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardmesh._torch.optim import after_step
 from shardmesh._torch.tensor import version
+from shardmesh.comm.pages import use_huge_pages
 from shardmesh.fsdp.config import FSDPConfig
 from shardmesh.fsdp.groups import Groups
 from shardmesh.fsdp.memory import carve
@@ -41,7 +43,8 @@ class Storage:
         split = [weight for weight in weights if weight.plan.rows is not None]
         converted = [weight for weight in split if weight.compute_dtype != weight.plan.dtype]
         slots = [(w.shape, w.plan.dtype) for w in split] + [(w.shape, w.compute_dtype) for w in converted]
-        views = carve(slots, self._share) if device.type == "cpu" and split else None
+        share = partial(self._share, filled=not any(weight.local.is_meta for weight in split))
+        views = carve(slots, share) if device.type == "cpu" and split else None
         wholes = dict(zip(split, views or ()))
         if views:
             self._shared += split
@@ -51,6 +54,8 @@ class Storage:
             if weight.whole is not None:
                 self._fill(weight, weight.whole)
                 local = self._own_rows(weight, weight.whole).detach()
+                if weight.local.is_meta:
+                    use_huge_pages(local)
             else:
                 pinned = home.type == "cpu" and device.type == "cuda"
                 local = torch.zeros(weight.layout.local_shape, dtype=weight.plan.dtype, device=home, pin_memory=pinned)
@@ -128,10 +133,13 @@ class Storage:
             for weight in self._conversions:
                 weight.converted = None
 
-    def _share(self, nbytes: int) -> Tensor | None:
+    def _share(self, nbytes: int, filled: bool) -> Tensor | None:
+        """If it is `filled` at once, the first rank writes all of it. Otherwise each will touch only its own rows."""
         if self._groups.shards.size == 1:
             return None
         arena = self._groups.shards.shared_buffer(nbytes)
+        if arena is not None and filled:
+            use_huge_pages(arena.tensor_split(self._groups.shards.size)[self._groups.shards.rank])
         # All replicas must gather in the same way, since they take part in the same rounds.
         return arena if all(self._groups.everyone.all_gather_object(arena is not None)) else None
 

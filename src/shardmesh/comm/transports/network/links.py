@@ -20,7 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.comm.packing import copy_bytes, fresh
+from shardmesh.comm.packing import copy_bytes
+from shardmesh.comm.pages import fresh
 from shardmesh.comm.transports.base import Members, Tensors
 from shardmesh.comm.transports.network.connect import Connections
 

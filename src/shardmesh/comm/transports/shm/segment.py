@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-_HUGE_PAGE = 2**21
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+from shardmesh.comm.pages import HUGE_PAGE
+
+_MAP_FIXED = 0x10
 
 
 def host_key() -> str:
@@ -41,21 +42,15 @@ class Segment:
         self.tensor = torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
         self.address = self.tensor.data_ptr()
 
-    def in_huge_pages(self, rank: int, size: int) -> torch.Tensor:
-        """The same memory, mapped where huge pages fit. Each rank asks the kernel to put its share of it in those.
-
-        They fill six times as fast as small ones. Memory files get them only by this request, which needs Linux 6.1.
-        """
+    def aligned(self) -> torch.Tensor:
+        """The same memory, mapped at an address where huge pages fit."""
         nbytes, libc, pointer, length = len(self.tensor), ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
-        room = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)  # frees what is mapped over it, too
-        skipped = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % _HUGE_PAGE
+        room = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)  # frees what is mapped over it, too
+        skipped = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % HUGE_PAGE
         tensor = torch.frombuffer(room, dtype=torch.uint8, offset=skipped, count=nbytes)
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         if libc.mmap(pointer(tensor.data_ptr()), length(nbytes), access, flags, self.descriptor, length(0)) == -1:
             return self.tensor
-        start, stop = (nbytes // _HUGE_PAGE * at // size * _HUGE_PAGE for at in (rank, rank + 1))
-        tensor[start:stop:_HUGE_PAGE].tolist()  # the kernel leaves out a stretch that has no page yet
-        libc.madvise(pointer(tensor.data_ptr() + start), length(stop - start), _MADV_COLLAPSE)
         return tensor
 
 

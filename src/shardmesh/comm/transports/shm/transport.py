@@ -18,7 +18,8 @@ from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call
 from shardmesh.comm.handle import Order
-from shardmesh.comm.packing import LARGE, alias, extent, fresh
+from shardmesh.comm.packing import alias, extent
+from shardmesh.comm.pages import LARGE, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport, UniformTransport
@@ -278,11 +279,8 @@ class ShmTransport(UniformTransport):
         def exchange(value: Any) -> list[Any]:
             return [json.loads(item) for item in self._gather(Call(call.text), json.dumps(value).encode())]
 
-        if (segment := share(self.rank, nbytes, exchange)) is None:
-            return None
-        buffer = segment.in_huge_pages(self.rank, self.size)
-        self.barrier(Call(call.text))
-        return buffer
+        segment = share(self.rank, nbytes, exchange)
+        return None if segment is None else segment.aligned()
 
     def close(self, error: CommunicationError | None) -> None:
         segment, self._error = self._open(), error or self._error

@@ -29,6 +29,7 @@ RUNS = {
     "checkpoints-memory": "checkpoints --memory --ranks 4",
     "wide": "wide",
     "growth": "growth",
+    "operators": "operators",
 }
 
 

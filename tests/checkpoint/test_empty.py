@@ -161,6 +161,7 @@ def test_casts_round_as_they_would_and_are_no_writes(ranks, sharded):
     def cast(model):
         for p in model.bfloat16().float().parameters():
             p.data = p.data.float().contiguous()
+            p.data = p.data.clone().half().float()
         return model
 
     def run(world):
@@ -173,10 +174,22 @@ def test_casts_round_as_they_would_and_are_no_writes(ranks, sharded):
     assert_equal([everything(cast(Net()))] * 2, ranks(run, 2))
 
 
-def test_a_transposition_after_the_block_is_a_write():
+def test_another_memory_format_is_no_write():
+    torch.manual_seed(0)
+    with sm.empty_init():
+        model = nn.Conv2d(1, 4, 1)
+    sm.materialize(model.to(memory_format=torch.channels_last))
+    torch.manual_seed(0)
+    assert torch.equal(model.weight, nn.Conv2d(1, 4, 1).weight)
+
+
+@pytest.mark.parametrize(
+    "change", [torch.t, lambda x: (x * 2).bfloat16(), lambda x: x.half().mul_(2), lambda x: x.half().mul_(2).float()]
+)
+def test_an_assignment_of_other_values_after_the_block_is_a_write(change):
     with sm.empty_init():
         model = nn.Linear(3, 3)
-    model.weight.data = model.weight.data.t()
+    model.weight.data = change(model.weight.data)
     with pytest.raises(sm.CheckpointError, match="write to 'weight' came after"):
         sm.materialize(model)
 

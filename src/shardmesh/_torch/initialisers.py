@@ -1,6 +1,7 @@
-"""The functions of `torch.nn.init` that return at once for a meta tensor, so that no operator tells of them."""
+"""What happens to a meta parameter with no operator to tell of it."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,13 @@ import torch
 from torch import Tensor
 
 
+def in_module_conversion() -> bool:
+    """Whether this thread is inside `Module.to`, `Module.float` or the like."""
+    return any(frame.f_code is torch.nn.Module._apply.__code__ for frame, _ in traceback.walk_stack(None))
+
+
 def report_skipped_initialisers(report: Callable[[Tensor], None]) -> None:
-    """From now on, they call `report` with each meta tensor that they get."""
+    """Some functions of `torch.nn.init` return at once for a meta tensor. From now on they call `report` with it."""
 
     def reporting(initialise: Any) -> Any:
         @functools.wraps(initialise)

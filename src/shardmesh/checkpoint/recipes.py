@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh._torch.initialisers import report_skipped_initialisers
+from shardmesh._torch.initialisers import in_module_conversion, report_skipped_initialisers
 from shardmesh._torch.tensor import storage_id, version
 from shardmesh.checkpoint.models import RECIPE
 from shardmesh.checkpoint.tape import Tape, View
 from shardmesh.layout import Box
 from shardmesh.tensor import DTensor
+
+_CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16", "contiguous", "clone", "detach")
+_TRACE = "_shardmesh_trace"
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,34 @@ def _local(x: Tensor) -> Tensor:
     return x._local if isinstance(x, DTensor) else x
 
 
-def _keeps_values(x: Tensor, value: Tensor) -> bool:
-    """Whether `x.data = value` is as from `to` or `contiguous`, which give `x` itself, or another dtype or order."""
-    x, value = _local(x), _local(value)
-    alike = (x.dtype, x.stride()) == (value.dtype, value.stride())
-    return alike if storage_id(x) == storage_id(value) else not alike
+def _recorded(x: Tensor) -> View | None:
+    """The view of a parameter whose tape is still running."""
+    recipe = vars(x)[RECIPE]
+    return recipe.tape.view(x) if recipe.witness is None else None
+
+
+def _traced(x: Tensor, source: int, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    """Marks `x` as the values in the storage `source` after casts to `dtypes`. Its own casts are marked in turn."""
+
+    def cast(name: str, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(type(x), name)(x, *args, **kwargs)
+        if result is x or not isinstance(result, Tensor) or version(_local(x)) != writes:
+            return result
+        return _traced(result, source, (*dtypes, result.dtype))
+
+    writes = version(_local(x))
+    vars(x).update({name: functools.partial(cast, name) for name in _CASTS}, **{_TRACE: (source, dtypes, writes)})
+    return x
+
+
+def _casts_to(x: Tensor, value: Tensor) -> tuple[torch.dtype, ...] | None:
+    """The dtypes that `x` has passed through to become `value`, or None if that may hold other values."""
+    old, new = _local(x), _local(value)
+    source, dtypes, writes = vars(value).get(_TRACE, (None, (), 0))
+    if source == storage_id(old) and writes == version(new):
+        return dtypes
+    same = (storage_id(old), old.dtype, old.stride()) == (storage_id(new), new.dtype, new.stride())
+    return (x.dtype,) if same or in_module_conversion() else None
 
 
 @functools.cache
@@ -58,16 +84,21 @@ def follow_recipes() -> None:
         def assign(x: Tensor, value: Tensor) -> None:
             if (recipe := vars(x).get(RECIPE)) is None:
                 return data.__set__(x, value)
-            dtype, kept = x.dtype, _keeps_values(x, value)
+            casts = _casts_to(x, value)
             data.__set__(x, value)
-            if recipe.witness is None and (view := recipe.tape.view(x)):  # The tape is still running.
+            if view := _recorded(x):
                 vars(x)[RECIPE] = Recipe(recipe.tape, view)
-            elif not kept:
+            elif casts is None:
                 count_write(x)
-            elif dtype != x.dtype:
-                vars(x)[RECIPE] = replace(recipe, casts=(*recipe.casts, dtype))
+            elif set(casts) != {x.dtype}:
+                vars(x)[RECIPE] = replace(recipe, casts=(*recipe.casts, *casts))
 
-        return property(lambda x: x.detach() if RECIPE in vars(x) else data.__get__(x), assign)
+        def read(x: Tensor) -> Tensor:
+            if RECIPE not in vars(x):
+                return data.__get__(x)
+            return x.detach() if _recorded(x) else _traced(x.detach(), storage_id(_local(x)), (x.dtype,))
+
+        return property(read, assign)
 
     def copy(x: Tensor, memo: dict[int, Any], plain: Any = nn.Parameter.__deepcopy__) -> Tensor:
         twin = plain(x, memo)

@@ -1,6 +1,5 @@
 """The private parts of torch.distributed: backends that belong to no process group, and groups written in Python."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -60,15 +59,6 @@ def hide_plugin(name: str) -> None:
             return [key for key in self if key != name.upper()]
 
     dist.Backend._plugins = Plugins(dist.Backend._plugins.items())
-
-
-in_transform = torch._C._are_functorch_transforms_active
-
-
-def outside_transforms(fn: Callable[[], Any]) -> Any:
-    """Runs `fn` where `torch.func.grad` and its like do not wrap each new tensor in one that has no memory."""
-    with torch._C._DisableFuncTorch():
-        return fn()
 
 
 def settled(x: Tensor) -> Tensor:

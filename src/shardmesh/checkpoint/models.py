@@ -15,7 +15,7 @@ from shardmesh.checkpoint.ranks import together
 from shardmesh.checkpoint.tensorfile import Source, whole_box
 from shardmesh.comm import Group
 from shardmesh.layout import Box, Layout
-from shardmesh.tensor import DTensor, become
+from shardmesh.tensor import DTensor, become, local_of
 
 RECIPE = "_shardmesh_recipe"
 """The attribute in which a parameter from `empty_init` remembers its initial value."""
@@ -89,7 +89,7 @@ def allocate(model: nn.Module, device: torch.device | str | None) -> None:
 
 def move(tensor: Tensor, device: torch.device) -> None:
     """Moves a tensor in place. One from the meta device gets uninitialised memory."""
-    local = tensor._local if isinstance(tensor, DTensor) else tensor
+    local = local_of(tensor)
     if local.device != device:
         local = torch.empty_like(local, device=device) if local.is_meta else local.detach().to(device)
         if isinstance(tensor, DTensor):

@@ -12,7 +12,7 @@ from shardmesh._torch.tensor import storage_id, version
 from shardmesh.checkpoint.models import RECIPE
 from shardmesh.checkpoint.tape import Tape, View
 from shardmesh.layout import Box
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, local_of
 
 _CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16", "contiguous", "clone", "detach")
 _TRACE = "_shardmesh_trace"
@@ -39,10 +39,6 @@ class Recipe:
         return self.witness is not None and version(self.witness[0]) != self.witness[1]
 
 
-def _local(x: Tensor) -> Tensor:
-    return x._local if isinstance(x, DTensor) else x
-
-
 def _recorded(x: Tensor) -> View | None:
     """The view of a parameter whose tape is still running."""
     recipe = vars(x)[RECIPE]
@@ -54,18 +50,18 @@ def _traced(x: Tensor, source: int, dtypes: tuple[torch.dtype, ...]) -> Tensor:
 
     def cast(name: str, *args: Any, **kwargs: Any) -> Any:
         result = getattr(type(x), name)(x, *args, **kwargs)
-        if result is x or not isinstance(result, Tensor) or version(_local(x)) != writes:
+        if result is x or not isinstance(result, Tensor) or version(local_of(x)) != writes:
             return result
         return _traced(result, source, (*dtypes, result.dtype))
 
-    writes = version(_local(x))
+    writes = version(local_of(x))
     vars(x).update({name: functools.partial(cast, name) for name in _CASTS}, **{_TRACE: (source, dtypes, writes)})
     return x
 
 
 def _casts_to(x: Tensor, value: Tensor) -> tuple[torch.dtype, ...] | None:
     """The dtypes that `x` has passed through to become `value`, or None if that may hold other values."""
-    old, new = _local(x), _local(value)
+    old, new = local_of(x), local_of(value)
     source, dtypes, writes = vars(value).get(_TRACE, (None, (), 0))
     if source == storage_id(old) and writes == version(new):
         return dtypes
@@ -78,7 +74,7 @@ def follow_recipes() -> None:
     """Makes a recipe follow its parameter's copies and casts, and makes the writes count that PyTorch does not."""
 
     def count_write(x: Tensor) -> None:
-        torch.autograd.graph.increment_version(_local(x))
+        torch.autograd.graph.increment_version(local_of(x))
 
     def counting(data: Any) -> property:
         def assign(x: Tensor, value: Tensor) -> None:
@@ -96,7 +92,7 @@ def follow_recipes() -> None:
         def read(x: Tensor) -> Tensor:
             if RECIPE not in vars(x):
                 return data.__get__(x)
-            return x.detach() if _recorded(x) else _traced(x.detach(), storage_id(_local(x)), (x.dtype,))
+            return x.detach() if _recorded(x) else _traced(x.detach(), storage_id(local_of(x)), (x.dtype,))
 
         return property(read, assign)
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from shardmesh._torch.distributed import in_transform, outside_transforms
+from shardmesh._torch.autograd import in_transform, outside_transforms
 from shardmesh._torch.versions import bump_versions
 from shardmesh.comm import observe, packing, registry
 from shardmesh.comm.calls import Call, ReduceOp
@@ -141,7 +141,7 @@ class Channel:
 
     def prepared(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
         """`fn`, made ready to run as an operation."""
-        fn = partial(outside_transforms, fn) if in_transform() else fn
+        fn = partial(_untransformed, fn) if in_transform() else fn
         return observe.follow(fn, name, label) if self._observers else fn
 
     def issue(
@@ -357,6 +357,12 @@ class Channel:
         for order in (self.order, *self._inboxes.values()):
             order.stop()
         self._plans.clear()
+
+
+def _untransformed(fn: Callable[[], T]) -> T:
+    """Under `torch.func.grad` and its like, each new tensor would be wrapped in one that has no memory."""
+    with outside_transforms():
+        return fn()
 
 
 def _by_value(argument: Any) -> Any:

@@ -15,7 +15,7 @@ from shardmesh._display import plain_text
 from shardmesh.comm.plans import even_sizes
 from shardmesh.fsdp.config import FSDPConfig, ShardingStrategy, matches
 from shardmesh.fsdp.units import Site, Unit, unmatched
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import local_of
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Plan(Mapping[str, ParameterPlan]):
         for (name, *_), layer, parameter, keep, size, strategy in zip(
             names, layers, parameters, kept, sizes, strategies
         ):
-            local = parameter._local if isinstance(parameter, DTensor) else parameter
+            local = local_of(parameter)
             shape = shapes[name] if shapes else local.shape
             rows: tuple[int, ...] | None
             if not shape or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from shardmesh.fsdp.config import ShardingStrategy
 from shardmesh.fsdp.plan import ParameterPlan
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate, Shard
-from shardmesh.tensor import DTensor, become, unbecome, wrap
+from shardmesh.tensor import DTensor, become, local_of, unbecome, wrap
 
 
 class Weight:
@@ -38,7 +38,7 @@ class Weight:
     @property
     def local(self) -> Tensor:
         """What this rank holds: the autograd leaf with the gradient and the hooks."""
-        return self.parameter._local if isinstance(self.parameter, DTensor) else self.parameter
+        return local_of(self.parameter)
 
     def read(self) -> Tensor:
         assert self.whole is not None

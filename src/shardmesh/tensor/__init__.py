@@ -4,7 +4,7 @@ from shardmesh._torch.hooks import intercept_custom_functions, teach_pytorch
 from shardmesh.tensor import dispatch, rules
 from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
-from shardmesh.tensor.dtensor import DTensor, on_first_use, shard_as, wrap
+from shardmesh.tensor.dtensor import DTensor, local_of, on_first_use, shard_as, wrap
 from shardmesh.tensor.functions import gathering, needs_gathering, with_history
 from shardmesh.tensor.keeper import Keeper
 
@@ -15,6 +15,7 @@ __all__ = [
     "checksum",
     "distribute",
     "local_map",
+    "local_of",
     "rules",
     "shard_as",
     "unbecome",

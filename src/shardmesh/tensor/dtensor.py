@@ -300,6 +300,11 @@ def shard_as(value: Tensor, layout: Layout, label: str) -> Tensor:
     return route(value.sharding.on(mesh), layout.on(mesh))(value._local, label)
 
 
+def local_of(x: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or a plain tensor itself."""
+    return x._local if isinstance(x, DTensor) else x
+
+
 def shards_of(values: Iterable[Any]) -> list[Any]:
     """These values with the shard in place of each DTensor."""
     return [x._local if type(x) is DTensor else x for x in values]

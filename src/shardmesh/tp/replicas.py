@@ -15,7 +15,7 @@ from shardmesh._random import random_state, set_random_state
 from shardmesh.comm import Group
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, local_of
 from shardmesh.tensor.checksum import checksum, compare_later, different, settle, take_gradients
 from shardmesh.tp.arguments import HIDDEN, is_readable, leaves
 
@@ -99,7 +99,7 @@ def equalise(model: nn.Module, mesh: DeviceMesh) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if isinstance(tensor, DTensor) and set(mesh.ranks) <= set(tensor.mesh.ranks):
             continue
-        local = tensor._local if isinstance(tensor, DTensor) else tensor
+        local = local_of(tensor)
         if not nn.parameter.is_lazy(local) and is_readable(local):
             tensors[name] = tensor, local
     require_same(group, type(model).__name__, {name: f"shape {list(x.shape)}" for name, (x, _) in tensors.items()})

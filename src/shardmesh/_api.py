@@ -23,11 +23,10 @@ from shardmesh.errors import (
     PeerLostError,
     RankMismatchError,
 )
-from shardmesh.fsdp import FSDP, FSDPConfig, ShardingStrategy
 from shardmesh.integrations import export, from_pretrained
 from shardmesh.layout import DeviceMesh, Layout, Partial, Placement, Replicate, Shard
-from shardmesh.tensor import DTensor, distribute, local_map
-from shardmesh.tp import (
+from shardmesh.parallel.fsdp import FSDP, FSDPConfig, ShardingStrategy
+from shardmesh.parallel.tp import (
     ColumnParallelLinear,
     RowParallelLinear,
     TensorParallel,
@@ -35,6 +34,7 @@ from shardmesh.tp import (
     VocabParallelEmbedding,
     parallelize,
 )
+from shardmesh.tensor import DTensor, distribute, local_map
 from shardmesh.tracing import trace
 
 __all__ = [

@@ -58,7 +58,7 @@ def run(path, count, seed=0):
     chance, outcomes = random.Random(seed), collections.Counter()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["shardmesh.checkpoint", "shardmesh.fsdp", "shardmesh.comm.transports.shm.transport", "torch._dynamo"]
+        ["shardmesh.checkpoint", "shardmesh.parallel.fsdp", "shardmesh.comm.transports.shm.transport", "torch._dynamo"]
     )
     for _ in range(count):
         with socket.socket() as probe:

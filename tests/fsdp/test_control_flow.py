@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardmesh as sm
-from shardmesh.fsdp import schedule
+from shardmesh.parallel.fsdp import schedule
 from tests.fsdp.parity import (
     GPU_BACKENDS,
     NCCL,

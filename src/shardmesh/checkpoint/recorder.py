@@ -14,7 +14,7 @@ from shardmesh._torch.dispatch import OperatorMode, operator_name, without_modes
 from shardmesh.checkpoint.tape import FILLS, Tape, is_dense_meta
 
 _FACTORIES = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "eye"}
-_OWN_CONSTRUCTORS = ("shardmesh.tp.layers", "shardmesh.cli", "shardmesh.checkpoint.empty")
+_OWN_CONSTRUCTORS = ("shardmesh.parallel.tp.layers", "shardmesh.cli", "shardmesh.checkpoint.empty")
 # These only pass on a constructor's call, so they do not tell whose it is.
 _GO_BETWEENS = {f"shardmesh.checkpoint.{name}" for name in ("recorder", "recipes", "tape")}
 _GO_BETWEENS |= {f"shardmesh._torch.{name}" for name in ("hooks", "initialisers", "tensor")}

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardmesh.fsdp import FSDPConfig
-from shardmesh.fsdp.gradients import AHEAD
-from shardmesh.fsdp.plan import Plan
-from shardmesh.fsdp.units import find_units
-from shardmesh.tp import TensorParallelPlan
+from shardmesh.parallel.fsdp import FSDPConfig
+from shardmesh.parallel.fsdp.gradients import AHEAD
+from shardmesh.parallel.fsdp.plan import Plan
+from shardmesh.parallel.fsdp.units import find_units
+from shardmesh.parallel.tp import TensorParallelPlan
 
 
 @dataclass(frozen=True)

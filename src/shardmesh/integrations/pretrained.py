@@ -19,10 +19,10 @@ from shardmesh.checkpoint.ranks import alone, everyone, together
 from shardmesh.checkpoint.tensorfile import Files, Source
 from shardmesh.comm import Group
 from shardmesh.errors import CheckpointError
-from shardmesh.fsdp import FSDP, FSDPConfig
 from shardmesh.integrations.lazy import Conversion, Held, realise, release, source_of
 from shardmesh.layout import DeviceMesh
-from shardmesh.tp import parallelize
+from shardmesh.parallel.fsdp import FSDP, FSDPConfig
+from shardmesh.parallel.tp import parallelize
 
 _REFUSED = {
     "device_map": "Choose the device with FSDPConfig(device=...).",

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh.fsdp.config import ShardingStrategy
-from shardmesh.fsdp.plan import ParameterPlan
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate, Shard
+from shardmesh.parallel.fsdp.config import ShardingStrategy
+from shardmesh.parallel.fsdp.plan import ParameterPlan
 from shardmesh.tensor import DTensor, become, local_of, unbecome, wrap
 
 

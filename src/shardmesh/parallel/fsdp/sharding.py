@@ -11,19 +11,19 @@ import torch
 from torch import nn
 
 from shardmesh._torch.autograd import APPLY, BatchNorm, divert_gradients, own_buffers
-from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.calls import Entry, Replaced, Sharded, UnitForward
-from shardmesh.fsdp.checks import check_model, check_ranks_agree, compute_device
-from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.copies import Memo, reduced
-from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.guard import Guard, take_stray_gradient
-from shardmesh.fsdp.passes import Passes
-from shardmesh.fsdp.plan import Plan
-from shardmesh.fsdp.schedule import Schedule
-from shardmesh.fsdp.units import Unit, find_units
-from shardmesh.fsdp.weights import Weight
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.fsdp.buckets import Bucket
+from shardmesh.parallel.fsdp.calls import Entry, Replaced, Sharded, UnitForward
+from shardmesh.parallel.fsdp.checks import check_model, check_ranks_agree, compute_device
+from shardmesh.parallel.fsdp.config import FSDPConfig
+from shardmesh.parallel.fsdp.copies import Memo, reduced
+from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.guard import Guard, take_stray_gradient
+from shardmesh.parallel.fsdp.passes import Passes
+from shardmesh.parallel.fsdp.plan import Plan
+from shardmesh.parallel.fsdp.schedule import Schedule
+from shardmesh.parallel.fsdp.units import Unit, find_units
+from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.tensor import DTensor, shard_as, wrap
 
 

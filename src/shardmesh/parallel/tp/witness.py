@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shardmesh._nested import tensors_in
+from shardmesh.parallel.tp.arguments import is_readable, leaves
 from shardmesh.tensor import DTensor, checksum
 from shardmesh.tensor.registry import Op
-from shardmesh.tp.arguments import is_readable, leaves
 
 # These take only a dtype, device or shape from a second tensor.
 _LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}

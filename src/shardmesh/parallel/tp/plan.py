@@ -14,9 +14,9 @@ from torch import nn
 
 from shardmesh._display import plain_text
 from shardmesh.layout import Shard
+from shardmesh.parallel.tp import modules
+from shardmesh.parallel.tp.finding import SHARED_KV, Split, by_heads, find_blocks
 from shardmesh.tensor import DTensor
-from shardmesh.tp import modules
-from shardmesh.tp.finding import SHARED_KV, Split, by_heads, find_blocks
 
 
 class Kind(Enum):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.weights import Weight
 
 
 class Bucket:

@@ -20,11 +20,11 @@ from torch import Tensor
 from shardmesh._torch.optim import after_step
 from shardmesh._torch.tensor import version
 from shardmesh.comm.pages import use_huge_pages
-from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.memory import carve
-from shardmesh.fsdp.rounds import Phase
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.config import FSDPConfig
+from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.memory import carve
+from shardmesh.parallel.fsdp.rounds import Phase
+from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.tensor import Keeper, become
 
 

@@ -11,11 +11,11 @@ from torch import nn
 from shardmesh._torch.autograd import share_contents
 from shardmesh.comm import Group
 from shardmesh.errors import CommunicationError
-from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.copies import Memo, reduced
-from shardmesh.fsdp.plan import Plan
-from shardmesh.fsdp.sharding import Sharding
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.fsdp.config import FSDPConfig
+from shardmesh.parallel.fsdp.copies import Memo, reduced
+from shardmesh.parallel.fsdp.plan import Plan
+from shardmesh.parallel.fsdp.sharding import Sharding
 
 
 class FSDP(nn.Module):

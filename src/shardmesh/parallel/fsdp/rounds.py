@@ -19,9 +19,9 @@ from torch import Tensor
 
 from shardmesh.comm import Handle
 from shardmesh.errors import RankMismatchError
-from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.buckets import Bucket
+from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.weights import Weight
 
 _INDEX_BYTES = 4
 

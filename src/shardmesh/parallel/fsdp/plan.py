@@ -13,8 +13,8 @@ from rich.text import Text
 
 from shardmesh._display import plain_text
 from shardmesh.comm.plans import even_sizes
-from shardmesh.fsdp.config import FSDPConfig, ShardingStrategy, matches
-from shardmesh.fsdp.units import Site, Unit, unmatched
+from shardmesh.parallel.fsdp.config import FSDPConfig, ShardingStrategy, matches
+from shardmesh.parallel.fsdp.units import Site, Unit, unmatched
 from shardmesh.tensor import local_of
 
 

@@ -10,10 +10,10 @@ from torch.autograd.graph import GradientEdge
 
 from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import edge_to
-from shardmesh.fsdp.gathered import Gathered, written_in_forward
-from shardmesh.fsdp.rounds import Phase
-from shardmesh.fsdp.schedule import Schedule
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.gathered import Gathered, written_in_forward
+from shardmesh.parallel.fsdp.rounds import Phase
+from shardmesh.parallel.fsdp.schedule import Schedule
+from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.tensor import DTensor, shard_as, wrap
 
 

@@ -16,8 +16,8 @@ from torch import nn
 from shardmesh._random import random_state
 from shardmesh._torch.autograd import is_plain_inference
 from shardmesh._torch.tensor import hide_from_compiler
-from shardmesh.fsdp.rounds import Rounds
-from shardmesh.fsdp.scope import Scope
+from shardmesh.parallel.fsdp.rounds import Rounds
+from shardmesh.parallel.fsdp.scope import Scope
 from shardmesh.tensor.generators import forked, is_forked
 
 

@@ -11,14 +11,14 @@ from torch import nn
 from shardmesh._forward import StandIn
 from shardmesh._torch.autograd import CALL, in_transform, own_parameters
 from shardmesh._torch.tensor import hide_from_compiler
-from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.copies import Memo, refuse
-from shardmesh.fsdp.gathered import written_in_forward
-from shardmesh.fsdp.passes import Passes
-from shardmesh.fsdp.recompute import recomputed
-from shardmesh.fsdp.scope import Scope
-from shardmesh.fsdp.units import Unit
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.buckets import Bucket
+from shardmesh.parallel.fsdp.copies import Memo, refuse
+from shardmesh.parallel.fsdp.gathered import written_in_forward
+from shardmesh.parallel.fsdp.passes import Passes
+from shardmesh.parallel.fsdp.recompute import recomputed
+from shardmesh.parallel.fsdp.scope import Scope
+from shardmesh.parallel.fsdp.units import Unit
+from shardmesh.parallel.fsdp.weights import Weight
 
 
 class Sharded(StandIn):

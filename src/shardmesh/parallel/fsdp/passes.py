@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number
 from shardmesh._torch.tensor import hide_from_compiler
-from shardmesh.fsdp.guard import Guard
-from shardmesh.fsdp.masks import Masks
-from shardmesh.fsdp.rounds import Phase
-from shardmesh.fsdp.schedule import Schedule
-from shardmesh.fsdp.scope import Scope
+from shardmesh.parallel.fsdp.guard import Guard
+from shardmesh.parallel.fsdp.masks import Masks
+from shardmesh.parallel.fsdp.rounds import Phase
+from shardmesh.parallel.fsdp.schedule import Schedule
+from shardmesh.parallel.fsdp.scope import Scope
 
 
 class Passes:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from shardmesh._torch.tensor import version
-from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.gathered import Gathered, GatheredMatrix, gathered, written_in_forward
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.buckets import Bucket
+from shardmesh.parallel.fsdp.config import FSDPConfig
+from shardmesh.parallel.fsdp.gathered import Gathered, GatheredMatrix, gathered, written_in_forward
+from shardmesh.parallel.fsdp.weights import Weight
 
 Fetch = Callable[[], list[Tensor]]
 

@@ -7,9 +7,9 @@ from torch import nn
 
 from shardmesh.comm import Group
 from shardmesh.errors import RankMismatchError
-from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.plan import Plan
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.fsdp.config import FSDPConfig
+from shardmesh.parallel.fsdp.plan import Plan
 from shardmesh.tensor import DTensor
 
 

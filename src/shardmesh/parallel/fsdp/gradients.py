@@ -10,9 +10,9 @@ from torch.autograd.graph import Node
 
 from shardmesh._torch.autograd import has_gradient_hooks, will_accumulate
 from shardmesh.comm import Handle
-from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.rounds import Phase, Request, Rounds, Served
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.buckets import Bucket
+from shardmesh.parallel.fsdp.rounds import Phase, Request, Rounds, Served
+from shardmesh.parallel.fsdp.weights import Weight
 
 # A rank may run this many reductions ahead of the slowest. More would hide more jitter, and hold more whole gradients.
 AHEAD = 2

@@ -18,15 +18,15 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 
 from shardmesh._torch.autograd import after_backward, has_saved_tensor_hooks, in_backward, outside_transforms
 from shardmesh.errors import CommunicationError
-from shardmesh.fsdp.buckets import Bucket
-from shardmesh.fsdp.config import FSDPConfig
-from shardmesh.fsdp.gathered import Gather
-from shardmesh.fsdp.gradients import Gradients
-from shardmesh.fsdp.groups import Groups
-from shardmesh.fsdp.residency import Fetch, Residency, Resident
-from shardmesh.fsdp.rounds import Phase, Request, Rounds
-from shardmesh.fsdp.storage import Storage
-from shardmesh.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.buckets import Bucket
+from shardmesh.parallel.fsdp.config import FSDPConfig
+from shardmesh.parallel.fsdp.gathered import Gather
+from shardmesh.parallel.fsdp.gradients import Gradients
+from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.residency import Fetch, Residency, Resident
+from shardmesh.parallel.fsdp.rounds import Phase, Request, Rounds
+from shardmesh.parallel.fsdp.storage import Storage
+from shardmesh.parallel.fsdp.weights import Weight
 
 
 class Schedule:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from shardmesh._torch.autograd import own_parameters
-from shardmesh.fsdp.config import FSDPConfig, Selector, matches, selectors
+from shardmesh.parallel.fsdp.config import FSDPConfig, Selector, matches, selectors
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 

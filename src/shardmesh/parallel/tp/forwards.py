@@ -19,10 +19,10 @@ from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
+from shardmesh.parallel.tp import modules, replicas
 from shardmesh.tensor import DTensor, shard_as, wrap
 from shardmesh.tensor.checksum import watch_gradient
 from shardmesh.tensor.routes import Route, remember, route, share
-from shardmesh.tp import modules, replicas
 
 
 class _Shared:

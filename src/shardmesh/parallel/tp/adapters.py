@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from shardmesh.layout import DeviceMesh
-from shardmesh.tp import modules, replicas
-from shardmesh.tp.forwards import Forward, Row
+from shardmesh.parallel.tp import modules, replicas
+from shardmesh.parallel.tp.forwards import Forward, Row
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from shardmesh.layout import Shard
-from shardmesh.tp.modules import base_of, features, head_count, is_embedding, is_experts, is_linear
+from shardmesh.parallel.tp.modules import base_of, features, head_count, is_embedding, is_experts, is_linear
 
 _DECORATION = re.compile(r"^(to_|w_?|linear_|proj_|in_proj_)|_?(proj|projection|lin|linear|attn|net|layer)$")
 _ROLES = {

@@ -6,11 +6,11 @@ from torch import nn
 
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Shard
+from shardmesh.parallel.tp import forwards, replicas
+from shardmesh.parallel.tp.apply import split
+from shardmesh.parallel.tp.context import TensorParallel, as_mesh
+from shardmesh.parallel.tp.finding import by_heads
 from shardmesh.tensor.checksum import settle
-from shardmesh.tp import forwards, replicas
-from shardmesh.tp.apply import split
-from shardmesh.tp.context import TensorParallel, as_mesh
-from shardmesh.tp.finding import by_heads
 
 Ranks = Group | DeviceMesh | TensorParallel | None
 

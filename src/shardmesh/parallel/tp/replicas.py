@@ -15,9 +15,9 @@ from shardmesh._random import random_state, set_random_state
 from shardmesh.comm import Group
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.tp.arguments import HIDDEN, is_readable, leaves
 from shardmesh.tensor import DTensor, local_of
 from shardmesh.tensor.checksum import checksum, compare_later, different, settle, take_gradients
-from shardmesh.tp.arguments import HIDDEN, is_readable, leaves
 
 # What each rank says of a call: a hash of its inputs; one of its random state; two flags; and what `take_gradients`
 # says of its earlier results.

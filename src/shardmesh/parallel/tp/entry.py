@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from shardmesh._nested import map_tensors
 from shardmesh._torch.tensor import hide_from_compiler
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.tp import adapters, replicas
+from shardmesh.parallel.tp.forwards import Forward, thread
+from shardmesh.parallel.tp.witness import Witness
 from shardmesh.tensor.checksum import watch_gradient
-from shardmesh.tp import adapters, replicas
-from shardmesh.tp.forwards import Forward, thread
-from shardmesh.tp.witness import Witness
 
 
 class _Registrations:

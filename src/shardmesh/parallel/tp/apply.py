@@ -8,12 +8,12 @@ from torch import nn
 
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Shard
+from shardmesh.parallel.tp import adapters, forwards, replicas
+from shardmesh.parallel.tp.context import TensorParallel, as_mesh
+from shardmesh.parallel.tp.entry import Entry, Generate
+from shardmesh.parallel.tp.plan import KINDS, Kind, TensorParallelPlan
 from shardmesh.tensor import become, distribute
 from shardmesh.tensor.checksum import settle
-from shardmesh.tp import adapters, forwards, replicas
-from shardmesh.tp.context import TensorParallel, as_mesh
-from shardmesh.tp.entry import Entry, Generate
-from shardmesh.tp.plan import KINDS, Kind, TensorParallelPlan
 
 M = TypeVar("M", bound=nn.Module)
 

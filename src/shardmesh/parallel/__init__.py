@@ -1,0 +1,1 @@
+"""Every kind of sharding, behind one call."""

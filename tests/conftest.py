@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardmesh as sm
-from shardmesh.comm.processes import Processes, pickle_task
+from shardmesh.comm.launch.processes import Processes, pickle_task
 
 POOL_SIZE = 4
 
@@ -32,7 +32,9 @@ def ranks():
             return sm.spawn(fn, size, *args, backend=backend, config=config)
         task = pickle_task(fn, args, backend, config)
         # A rank's first `sm.X` would otherwise import everything, in the middle of a test that limits a wait.
-        pool = pool or Processes(POOL_SIZE, threads=1, preload=["shardmesh._api"])
+        pool = pool or Processes(
+            POOL_SIZE, threads=1, preload=["shardmesh.integrations", "shardmesh.testing", "shardmesh.tracing"]
+        )
         try:
             return pool.run(task, size)
         finally:

@@ -1,9 +1,9 @@
-"""Sharded training for PyTorch. `_api` lists the public names.
+"""Sharded training for PyTorch.
 
-Each loads its package on first use, since every `import torch` imports this one for its torch.distributed backend.
+Every `import torch` imports this package, to learn of its torch.distributed backend. So each public name loads its
+module only when it is first used. To add a name, put it in `_PUBLIC`, and import it below for editors.
 """
 
-import functools
 import importlib
 from typing import TYPE_CHECKING
 
@@ -11,33 +11,102 @@ from shardmesh import _register
 
 _register.register()
 
+_PUBLIC = {
+    "checkpoint": ["empty_init", "load", "materialize", "save"],
+    "comm": [
+        "CommunicationConfig",
+        "DeviceType",
+        "Group",
+        "Handle",
+        "ReduceOp",
+        "backends",
+        "device",
+        "init",
+        "register_backend",
+        "shutdown",
+        "spawn",
+        "world",
+    ],
+    "errors": [
+        "CheckpointError",
+        "CommunicationError",
+        "CommunicationTimeoutError",
+        "PeerLostError",
+        "RankMismatchError",
+    ],
+    "integrations": ["export", "from_pretrained"],
+    "layout": ["DeviceMesh", "Layout", "Partial", "Placement", "Replicate", "Shard"],
+    "parallel.fsdp": ["FSDP", "FSDPConfig", "ShardingStrategy"],
+    "parallel.tp": [
+        "ColumnParallelLinear",
+        "RowParallelLinear",
+        "TensorParallel",
+        "TensorParallelPlan",
+        "VocabParallelEmbedding",
+        "parallelize",
+    ],
+    "tensor": ["DTensor", "distribute", "local_map"],
+    "tracing": ["trace"],
+}
+"""Every public name, by the module that defines it."""
+
 if TYPE_CHECKING:
-    from shardmesh._api import *  # noqa: F403
+    from shardmesh import comm as comm, testing as testing
+    from shardmesh.checkpoint import empty_init as empty_init, load as load, materialize as materialize, save as save
+    from shardmesh.comm import (
+        CommunicationConfig as CommunicationConfig,
+        DeviceType as DeviceType,
+        Group as Group,
+        Handle as Handle,
+        ReduceOp as ReduceOp,
+        backends as backends,
+        device as device,
+        init as init,
+        register_backend as register_backend,
+        shutdown as shutdown,
+        spawn as spawn,
+        world as world,
+    )
+    from shardmesh.errors import (
+        CheckpointError as CheckpointError,
+        CommunicationError as CommunicationError,
+        CommunicationTimeoutError as CommunicationTimeoutError,
+        PeerLostError as PeerLostError,
+        RankMismatchError as RankMismatchError,
+    )
+    from shardmesh.integrations import export as export, from_pretrained as from_pretrained
+    from shardmesh.layout import (
+        DeviceMesh as DeviceMesh,
+        Layout as Layout,
+        Partial as Partial,
+        Placement as Placement,
+        Replicate as Replicate,
+        Shard as Shard,
+    )
+    from shardmesh.parallel.fsdp import FSDP as FSDP, FSDPConfig as FSDPConfig, ShardingStrategy as ShardingStrategy
+    from shardmesh.parallel.tp import (
+        ColumnParallelLinear as ColumnParallelLinear,
+        RowParallelLinear as RowParallelLinear,
+        TensorParallel as TensorParallel,
+        TensorParallelPlan as TensorParallelPlan,
+        VocabParallelEmbedding as VocabParallelEmbedding,
+        parallelize as parallelize,
+    )
+    from shardmesh.tensor import DTensor as DTensor, distribute as distribute, local_map as local_map
+    from shardmesh.tracing import trace as trace
 else:
-
-    @functools.cache
-    def _homes() -> dict[str, str]:
-        """The module from which `_api` imports each name, found without running it."""
-        import ast
-        from importlib.util import find_spec
-
-        spec = find_spec("shardmesh._api")
-        lines = ast.parse(spec.loader.get_source(spec.name) or "").body
-        return {alias.name: line.module for line in lines if isinstance(line, ast.ImportFrom) for alias in line.names}
+    _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+    __all__ = sorted([*_HOMES, "comm", "testing"])
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version(__name__)
-        if (home := _homes().get(name) if not name.startswith("_") else None) == __name__:
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name in __all__ or name in _PUBLIC:
             return importlib.import_module(f"{__name__}.{name}")
-        if home:
-            globals()[name] = getattr(importlib.import_module(home), name)
-        elif name == "__all__" or not name.startswith("_"):
-            api = importlib.import_module("shardmesh._api")
-            globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
-        if name not in globals():
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted(__getattr__("__all__"))
+        return __all__

@@ -5,10 +5,11 @@ from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
 from shardmesh.comm.handle import Handle
 from shardmesh.comm.job import device, init, shutdown, world
-from shardmesh.comm.observe import Record, observe, record
+from shardmesh.comm.launch.spawning import spawn
+from shardmesh.comm.observing import observe, record
 from shardmesh.comm.registry import backends, register_backend
+from shardmesh.comm.reports import Record
 from shardmesh.comm.runtime import RankLocal
-from shardmesh.comm.spawn import spawn
 from shardmesh.comm.transports.base import DeviceType
 
 __all__ = [

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from shardmesh._torch.autograd import in_transform, outside_transforms
 from shardmesh._torch.versions import bump_versions
-from shardmesh.comm import observe, packing, registry
+from shardmesh.comm import packing, registry, reports
 from shardmesh.comm.calls import Call, ReduceOp
 from shardmesh.comm.handle import Handle, Order
 from shardmesh.comm.pages import fresh
 from shardmesh.comm.plans import Plan
-from shardmesh.comm.runtime import Event, current
+from shardmesh.comm.runtime import Event, RankLocal, current
 from shardmesh.comm.streams import CommunicationStream
 from shardmesh.comm.transports.base import Members, Transport
 from shardmesh.comm.transports.staged import Staged
@@ -36,6 +36,9 @@ _PLAIN = {str, int, tuple, type(None), ReduceOp}
 """The types of arguments whose hash stands for their value."""
 _INLINE = 248
 """Pickles of up to this many bytes travel with their length, in one exchange."""
+
+channels: "RankLocal[weakref.WeakSet[Channel]]" = RankLocal(weakref.WeakSet)
+"""This rank's ends of all its groups."""
 
 
 class Channel:
@@ -61,10 +64,10 @@ class Channel:
         self._inboxes: dict[int, Order] = {}
         self._children = 0
         self._failing = threading.RLock()
-        self._observers = observe.observers.get()
-        observe.channels.get().add(self)
+        self._observers = reports.observers.get()
+        channels.get().add(self)
         if members.config.log:
-            observe.start_logging()
+            reports.start_logging()
 
     def collective(
         self, build: Callable[..., Plan], x: Any, out: Any, label: str, async_op: bool, *arguments: Any
@@ -142,7 +145,7 @@ class Channel:
     def prepared(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
         """`fn`, made ready to run as an operation."""
         fn = partial(_untransformed, fn) if in_transform() else fn
-        return observe.follow(fn, name, label) if self._observers else fn
+        return reports.follow(fn, name, label) if self._observers else fn
 
     def issue(
         self,
@@ -270,10 +273,10 @@ class Channel:
     def report(self, name: str, label: str, nbytes: int, start: float) -> None:
         if self._observers or self.members.config.log:
             seconds = time.perf_counter() - start
-            done = observe.Record(self.members.name, name, label, nbytes, seconds, start, self.members.ranks)
+            done = reports.Record(self.members.name, name, label, nbytes, seconds, start, self.members.ranks)
             if self.members.config.log:
-                observe.log(self.members.rank, done)
-            observe.publish(done, self._observers)
+                reports.log(self.members.rank, done)
+            reports.publish(done, self._observers)
 
     def guard(self, fn: Callable[..., T], *arguments: Any) -> T:
         """Makes a call on a transport. A failure leaves the ranks out of step, so it closes the group."""
@@ -378,7 +381,7 @@ def wrap(value: T, async_op: bool) -> T | Handle[T]:
 
 def _disown() -> None:
     """A forked child inherits the mappings and sockets, but is no rank: it may neither use them nor say goodbye."""
-    for channel in observe.channels.get():
+    for channel in channels.get():
         channel.error = channel.host.closed("this process is a forked child of the rank, such as a DataLoader worker")
         channel.host.shortcuts.clear()
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from shardmesh.comm.observe import logger
+from shardmesh.comm.reports import logger
 from shardmesh.comm.runtime import current, parked
 
 T = TypeVar("T")

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardmesh.comm import observe, registry
+from shardmesh.comm import registry
 from shardmesh.comm.calls import Call, name_ranks
+from shardmesh.comm.channel import channels
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
 from shardmesh.comm.runtime import RankLocal
@@ -93,10 +94,10 @@ def enter(group: Group) -> Group:
 
 
 def leave(*, drain: bool) -> None:
-    channels = [channel for channel in observe.channels.get() if not (drain and channel.outlives_shutdown)]
-    for channel in channels if drain else ():  # All first, since a function in one group's order may use another.
+    leaving = [channel for channel in channels.get() if not (drain and channel.outlives_shutdown)]
+    for channel in leaving if drain else ():  # All first, since a function in one group's order may use another.
         channel.drain()
-    for channel in channels:
+    for channel in leaving:
         channel.close()
     _world.set(None)
 

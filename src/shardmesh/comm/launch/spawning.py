@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardmesh.comm import job, registry
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
-from shardmesh.comm.processes import Processes, first_cause, for_caller, pickle_task
+from shardmesh.comm.launch.processes import Processes, first_cause, for_caller, pickle_task
 from shardmesh.comm.transports.base import Members
 from shardmesh.comm.transports.shm import ShmBackend
 from shardmesh.comm.transports.simulator import Simulator

@@ -16,7 +16,7 @@ import psutil
 import torch.distributed as dist
 
 from shardmesh.comm import registry
-from shardmesh.comm.pickling import Failure, dumps
+from shardmesh.comm.launch.pickling import Failure, dumps
 from shardmesh.errors import CommunicationError, PeerLostError
 
 _GRACE = 3.0
@@ -98,7 +98,7 @@ class Processes:
         descriptors = [connection.fileno() for connection in theirs]
         code = (  # Imports leave little garbage, so the collector rests until they are done.
             f"import gc, sys; gc.disable(); sys.path[:] = {list(map(str, sys.path))!r}; "
-            "from shardmesh.comm.launcher import main; "
+            "from shardmesh.comm.launch.launcher import main; "
             f"main({descriptors}, {backend!r}, {os.getpid()}, {list(preload)!r})"
         )
         # Ranks meet in a file: each client of a TCPStore asks the name server about loopback, which can take seconds.

@@ -1,17 +1,12 @@
 """The one place where finished operations are reported."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-from weakref import WeakSet
+from typing import Any, NamedTuple, TypeVar
 
 from shardmesh._torch.profiler import open_span
 from shardmesh.comm.runtime import RankLocal, current
-
-if TYPE_CHECKING:
-    from shardmesh.comm.channel import Channel
 
 T = TypeVar("T")
 logger = logging.getLogger("shardmesh.comm")
@@ -47,24 +42,6 @@ class Observer(NamedTuple):
 
 
 observers: RankLocal[list[Observer]] = RankLocal(list)
-channels: "RankLocal[WeakSet[Channel]]" = RankLocal(WeakSet)
-
-
-@contextmanager
-def observe(observer: Callable[[Record], None], origin: Callable[[], Any] | None = None) -> Iterator[None]:
-    """Calls `observer` after each of this rank's operations, on any group, from the thread that ran it.
-
-    `origin` is called on the thread that issues an operation, or that submits the function which does. Meanwhile each
-    operation is also a span in `torch.profiler`.
-    """
-    active, entry = observers.get(), Observer(observer, origin)
-    active.append(entry)
-    for channel in list(channels.get()):
-        channel.host.shortcuts.clear()  # They skip the reporting, which is why it costs nothing at other times.
-    try:
-        yield
-    finally:
-        active.remove(entry)
 
 
 def follow(fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
@@ -86,14 +63,6 @@ def follow(fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
 def publish(done: Record, audience: list[Observer]) -> None:
     for entry in list(audience):
         entry.report(replace(done, origin=(current.origins or {}).get(id(entry))) if entry.origin else done)
-
-
-@contextmanager
-def record() -> Iterator[list[Record]]:
-    """Collects a `Record` for each operation that this rank finishes inside the block."""
-    calls: list[Record] = []
-    with observe(calls.append):
-        yield calls
 
 
 def start_logging() -> None:

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from shardmesh.comm import job, registry
-from shardmesh.comm.pickling import Failure, dumps
-from shardmesh.comm.spawn import run_rank
+from shardmesh.comm.launch.pickling import Failure, dumps
+from shardmesh.comm.launch.spawning import run_rank
 from shardmesh.comm.transports.shm import ShmBackend
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36

@@ -12,12 +12,13 @@ from shardmesh._torch.autograd import own_buffers, own_parameters
 from shardmesh._torch.tensor import version
 from shardmesh.checkpoint.collector import collector_paused, new_tensors
 from shardmesh.checkpoint.models import RECIPE, allocate, fill_all, listed, replace, tensors_of, unwrap
-from shardmesh.checkpoint.ranks import alone, holders, on_first, together
+from shardmesh.checkpoint.ranks import alone, holders
 from shardmesh.checkpoint.recipes import Initial, Recipe, follow_recipes
 from shardmesh.checkpoint.recorder import recording
 from shardmesh.checkpoint.tape import Tape
 from shardmesh.checkpoint.tensorfile import Source
 from shardmesh.comm import Group, RankLocal
+from shardmesh.comm.agreement import raising_together, together
 from shardmesh.errors import CheckpointError
 
 M = TypeVar("M", bound=nn.Module)
@@ -112,12 +113,11 @@ def _agree_on_draws(tapes: list[Tape], group: Group) -> None:
     if tapes:
         before = torch.get_rng_state()
 
-        def draw() -> Any:
-            for tape in tapes:
-                tape.pin()
-            return before, torch.get_rng_state(), [tape.states for tape in tapes]
-
-        start, end, states = on_first(group, "materialize: draw", draw)
+        with raising_together(group, "materialize: draw"):
+            if group.rank == 0:
+                for tape in tapes:
+                    tape.pin()
+        start, end, states = group.broadcast_object((before, torch.get_rng_state(), [tape.states for tape in tapes]))
         for tape, theirs in zip(tapes, states):
             tape.states = theirs
         if torch.equal(start, before):

@@ -14,11 +14,12 @@ from shardmesh.checkpoint.folder import PathLike, as_folder
 from shardmesh.checkpoint.manifest import NAME, Manifest
 from shardmesh.checkpoint.models import allocate, fill_all, listed, plain_name, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, restore_optimizer
-from shardmesh.checkpoint.ranks import alone, everyone, holders, together
+from shardmesh.checkpoint.ranks import CheckpointNotFoundError, alone, everyone, holders
 from shardmesh.checkpoint.reader import Reader
 from shardmesh.checkpoint.saving import finish_saving
 from shardmesh.checkpoint.tensorfile import Files, Source
 from shardmesh.comm import Group
+from shardmesh.comm.agreement import together
 from shardmesh.errors import CheckpointError
 from shardmesh.tensor import DTensor
 
@@ -44,8 +45,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, grou
         with Files() as files:
             loading = _Loading(folder, model, optimizers, job, files)
             try:
-                if len(set(together(team, "load", loading.open))) > 1:
-                    raise CheckpointError(f"The ranks see different checkpoints at {folder}. Give all the same path.")
+                loading.open(team)
                 together(team, "load: check", lambda: loading.check(team))  # noqa: B023
             except CheckpointError:
                 # Another job may have saved meanwhile, and deleted the files that the old manifest names.
@@ -66,12 +66,28 @@ class _Loading:
         self.writes: list[tuple[Tensor, Source]] = []
         self.extra: Any = None
 
-    def open(self) -> str:
-        self._manifest = Manifest.open(self._folder, self._files)
+    def open(self, team: Group) -> None:
+        checksums = together(team, "load", self._read_manifest)
+        missing = [rank for rank, checksum in zip(team.ranks, checksums) if checksum is None]
+        if len(missing) == team.size:
+            raise CheckpointNotFoundError(f"There is no checkpoint at {self._folder}: {NAME} is missing.")
+        if missing:  # As a FileNotFoundError, some ranks would take this for a first run.
+            raise CheckpointError(
+                f"Ranks {missing} do not see the checkpoint that the others see. "
+                "Give every rank the same path, on a file system that all hosts share."
+            )
+        if len(set(checksums)) > 1:
+            raise CheckpointError(f"The ranks see different checkpoints at {self._folder}. Give all the same path.")
+
+    def _read_manifest(self) -> str | None:
+        try:
+            self._manifest = Manifest.open(self._folder, self._files)
+        except CheckpointNotFoundError:
+            return None
         return self._manifest.checksum
 
     def is_replaced(self) -> bool:
-        return self._manifest is not None and self._manifest.checksum != self.open()
+        return self._manifest is not None and self._manifest.checksum != self._read_manifest()
 
     def check(self, team: Group) -> None:
         manifest, job = self._manifest, self._job

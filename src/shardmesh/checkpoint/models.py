@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh._torch.tensor import swap
-from shardmesh.checkpoint.ranks import together
 from shardmesh.checkpoint.tensorfile import Source, whole_box
 from shardmesh.comm import Group
+from shardmesh.comm.agreement import together
 from shardmesh.layout import Box, Layout
 from shardmesh.tensor import DTensor, become, local_of
 

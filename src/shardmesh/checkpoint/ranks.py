@@ -1,16 +1,14 @@
-"""Who takes part in a save or load, and how a failure on one rank reaches all."""
+"""Who takes part in a save or load."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from shardmesh.comm import CommunicationConfig, Group, RankLocal, world
 from shardmesh.comm.job import connect
-from shardmesh.errors import CheckpointError, CommunicationError
+from shardmesh.errors import CheckpointError
 from shardmesh.tensor import DTensor
-
-T = TypeVar("T")
 
 _alone: RankLocal[Group | None] = RankLocal(lambda: None)
 
@@ -21,10 +19,6 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
 
 class CheckpointTypeError(CheckpointError, TypeError):
     """A value cannot be saved without pickling it."""
-
-
-# An error is rebuilt on other ranks as the first of these that it is an instance of.
-_KINDS = (CheckpointNotFoundError, CheckpointTypeError, CheckpointError, OSError, TypeError, ValueError, ImportError)
 
 
 def alone() -> Group:
@@ -56,31 +50,3 @@ def holders(tensors: Iterable[Any], group: Group | None, otherwise: Callable[[],
         return otherwise()
     widest = max(roots, key=lambda mesh: mesh.size)
     return widest.group() if all(set(mesh.ranks) <= set(widest.ranks) for mesh in roots) else everyone()
-
-
-def together(group: Group, label: str, step: Callable[[], T]) -> list[T]:
-    """Every rank's `step()`. If it raises on any rank, this raises on all, and the group stays open."""
-    result, failure, own = None, None, None
-    try:
-        result = step()
-    except CommunicationError:
-        raise
-    except Exception as error:
-        own, failure = error, (next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError), str(error))
-    reports = [(result, failure)] if group.size == 1 else group.all_gather_object((result, failure), label=label)
-    failed: list[Any] = [(rank, *failure) for rank, (_, failure) in zip(group.ranks, reports) if failure]
-    if not failed:
-        return [result for result, _ in reports]  # type: ignore[misc]
-    missing = [rank for rank, kind, _ in failed if kind is CheckpointNotFoundError]
-    if 0 < len(missing) < group.size:  # Or some ranks would take this for a first run.
-        raise CheckpointError(
-            f"Ranks {missing} do not see the checkpoint that the others see. "
-            "Give every rank the same path, on a file system that all hosts share."
-        ) from own
-    rank, kind, message = failed[0]
-    raise own or kind(f"{message} (on rank {rank})")
-
-
-def on_first(group: Group, label: str, step: Callable[[], T]) -> T:
-    """The result of `step()`, which only the first rank runs."""
-    return together(group, label, step if group.rank == 0 else lambda: None)[0]  # type: ignore[arg-type, return-value]

@@ -16,16 +16,17 @@ from torch import Tensor, nn
 
 from shardmesh._random import random_state
 from shardmesh.checkpoint import manifest
-from shardmesh.checkpoint.assignment import Holding, Task, assign, holding
+from shardmesh.checkpoint.assignment import Task, assign, holding
 from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, delete, finish_freeing, sync, writing_to
 from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
-from shardmesh.checkpoint.ranks import holders, on_first, together
+from shardmesh.checkpoint.ranks import holders
 from shardmesh.checkpoint.reader import encode_layout
 from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
 from shardmesh.checkpoint.values import encode
 from shardmesh.comm import Group, Handle, RankLocal
+from shardmesh.comm.agreement import on_first, raising_together, together
 from shardmesh.comm.pages import fresh
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.layout import Box
@@ -58,11 +59,10 @@ def save(
     group = holders(tensors_of(model).values(), group)
     state = _State()
 
-    def collect() -> tuple[dict[str, str], dict[str, Holding]]:
+    with raising_together(group, "save"):
         finish_saving(raising=True)
-        return state.collect(model, as_list(optimizer), extra, group)
-
-    trees, holdings = zip(*together(group, "save", collect))
+        collected = state.collect(model, as_list(optimizer), extra, group)
+    trees, holdings = zip(*group.all_gather_object(collected, label="save"))
     table, tasks = assign(holdings)
     contents = {"ranks": group.size, "description": describe(model), "state": _merge(trees), "tensors": table}
     job = _Save(folder, contents, state.pieces(tasks[group.rank]))

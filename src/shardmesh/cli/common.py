@@ -6,23 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import shardmesh as sm
-
 
 class Refusal(Exception):
     """A mistake that the user can mend. It is shown as one message, with no traceback."""
-
-
-@contextlib.contextmanager
-def together(world: "sm.Group") -> Iterator[None]:
-    """If any rank refuses in here, all refuse for that reason."""
-    reason = None
-    try:
-        yield
-    except Refusal as error:
-        reason = str(error)
-    if reason := next(filter(None, world.all_gather_object(reason)), None):
-        raise Refusal(reason)
 
 
 @contextlib.contextmanager

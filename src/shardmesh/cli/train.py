@@ -15,9 +15,10 @@ from torch import Tensor
 import shardmesh as sm
 from shardmesh.cli import train_checks as checks
 from shardmesh.cli.builtin import ByteTransformer
-from shardmesh.cli.common import Refusal, hf_extra, open_config, opening, refusing, tell, together
+from shardmesh.cli.common import Refusal, hf_extra, open_config, opening, refusing, tell
 from shardmesh.cli.corpus import IGNORED, Corpus, encode, read_text
 from shardmesh.cli.report import Report
+from shardmesh.comm.agreement import raising_together
 
 SAMPLE_TOKENS, SAMPLE_BYTES = 40, 200
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     with refusing(ValueError):
         world = sm.init(args.backend)  # torchrun has started the ranks
     try:
-        with together(world):
+        with raising_together(world, "train"):
             text = prepare(args, world.size)
         train(world, args, text)
     except (Refusal, sm.CheckpointError) as error:  # every rank has it, and one tells it
@@ -61,11 +62,11 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
     mesh = sm.DeviceMesh({"replicas": args.replicas, "shards": -1, "tp": args.tp})
     data = mesh.group("replicas", "shards")
     torch.manual_seed(args.seed)
-    with together(world):
+    with raising_together(world, "train"):
         tokenizer = open_tokenizer(args) if args.model else None
         corpus = Corpus(encode(text, tokenizer), args.seq_len, args.seed)
     this_run = checks.describe_run(args, corpus.tokens, world)
-    with together(world):
+    with raising_together(world, "train"):
         model = build(args, mesh, device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.lr, fused=True)
@@ -107,7 +108,7 @@ def train(world: sm.Group, args: argparse.Namespace, text: str) -> None:
 
     if args.out:
         sm.export(args.out, model)
-        with together(world), refusing(OSError):
+        with raising_together(world, "train"), refusing(OSError):
             if tokenizer is not None and world.rank == 0:
                 tokenizer.save_pretrained(args.out)
         report.say(f"Wrote the model to {args.out}.")

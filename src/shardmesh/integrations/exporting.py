@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from shardmesh.checkpoint.folder import PathLike, as_folder
 from shardmesh.checkpoint.manifest import Manifest
 from shardmesh.checkpoint.models import listed, state_of, tensors_of, unwrap
-from shardmesh.checkpoint.ranks import alone, holders, together
+from shardmesh.checkpoint.ranks import alone, holders
 from shardmesh.checkpoint.tensorfile import BLOCK, Files, Source, whole_box
 from shardmesh.comm import Group
+from shardmesh.comm.agreement import together
 from shardmesh.errors import CheckpointError
 from shardmesh.integrations import hub_files
 from shardmesh.integrations.hub_files import Tensors

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from shardmesh.checkpoint.folder import claimed, sync, writing_to
-from shardmesh.checkpoint.ranks import on_first
 from shardmesh.checkpoint.tensorfile import CODES, Source, Writer, header
 from shardmesh.comm import Group
+from shardmesh.comm.agreement import on_first
 from shardmesh.errors import CheckpointError
 from shardmesh.integrations.lazy import Held, evaluate, origins
 from shardmesh.tensor import DTensor

@@ -15,9 +15,10 @@ from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike
 from shardmesh.checkpoint.models import allocate, fill_all, tensors_of
-from shardmesh.checkpoint.ranks import alone, everyone, together
+from shardmesh.checkpoint.ranks import alone, everyone
 from shardmesh.checkpoint.tensorfile import Files, Source
 from shardmesh.comm import Group
+from shardmesh.comm.agreement import together
 from shardmesh.errors import CheckpointError
 from shardmesh.integrations.lazy import Conversion, Held, realise, release, source_of
 from shardmesh.layout import DeviceMesh

@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import operator
-import pickle
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 from shardmesh.comm import Group, init
+from shardmesh.comm.agreement import report_failure, together
 from shardmesh.errors import CommunicationError
 from shardmesh.layout import DeviceMesh
 
@@ -116,23 +117,25 @@ class TensorParallel:
         try:
             result = fn()
         except Exception as error:
-            with contextlib.suppress(CommunicationError):  # a broken group must not hide the cause
-                self.group.all_gather_object(_portable(error), label="run_on_all")
+            report_failure(self.group, "run_on_all", error)
             raise
         if inspect.isawaitable(result):
             return self._await_all(result)
-        _raise_first(self.group.all_gather_object(None, label="run_on_all"))
+        self._report_success()
         return result
 
     async def _await_all(self, pending: Any) -> Any:
         try:
             result = await pending
         except Exception as error:
-            with contextlib.suppress(CommunicationError):
-                await self.group.all_gather_object(_portable(error), label="run_on_all", async_op=True)
+            with contextlib.suppress(CommunicationError):  # a broken group must not hide the cause
+                await self.group.submit(partial(report_failure, self.group, "run_on_all", error))
             raise
-        _raise_first(await self.group.all_gather_object(None, label="run_on_all", async_op=True))
+        await self.group.submit(self._report_success)
         return result
+
+    def _report_success(self) -> None:
+        together(self.group, "run_on_all", lambda: None)
 
 
 def as_mesh(where: Group | DeviceMesh | TensorParallel | None) -> DeviceMesh:
@@ -155,17 +158,3 @@ def _is_async(fn: Callable[[], Any]) -> bool:
 
 async def _nothing() -> None:
     return None
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-def _raise_first(errors: list[Exception | None]) -> None:
-    for rank, error in enumerate(errors):
-        if error is not None:
-            error.add_note(f"Raised on rank {rank}, in run_on_all.")
-            raise error

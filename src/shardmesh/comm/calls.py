@@ -36,10 +36,11 @@ class Call:
         text: The call in words, which ranks exchange only after their digests differed.
         counts: Element counts, the same on every rank; each method of `Transport` says what they mean.
         nbytes: The size of the whole payload, the same on every rank: the larger of input and output.
+        settled: Whether an earlier exchange has shown that every rank makes this call, so that it needs no check.
         cache: Where transports keep whatever they work out from this signature, each under keys of its own.
     """
 
-    __slots__ = ("cache", "counts", "digest", "label", "name", "nbytes", "op", "root", "text")
+    __slots__ = ("cache", "counts", "digest", "label", "name", "nbytes", "op", "root", "settled", "text")
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class Call:
         self.name, self.label, self.counts, self.nbytes = name, label, counts, nbytes
         self.op, self.root = op or ReduceOp.SUM, root or 0
         self.cache: dict[Any, Any] = {}
+        self.settled = False
         arguments = ", ".join(filter(None, (op, None if root is None else f"root={root}")))
         words = (f"{name}({arguments})" if arguments else name, detail, label and f'for "{label}"')
         text = "  ".join(filter(None, words)).encode(errors="replace")
@@ -62,6 +64,11 @@ class Call:
         if len(text) > TEXT_BYTES:  # The digest keeps apart calls that differ only in the part cut out.
             text = b"%b ... (#%08x) ... %b" % (text[:300], self.digest >> 31, text[-150:])
         self.text = text.decode(errors="ignore")
+
+    def settle(self) -> None:
+        """Marks a new call as settled. Ranks that skip a check and ranks that wait for it make different calls."""
+        self.settled, self.digest = True, self.digest ^ 1
+        self.text = f"settled {self.text}".encode()[:TEXT_BYTES].decode(errors="ignore")
 
 
 def describe(dtype: torch.dtype, shape: Iterable[object]) -> str:

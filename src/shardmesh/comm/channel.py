@@ -259,7 +259,7 @@ class Channel:
             self.guard(self.host.barrier, Call(call.text, "(the first call on its device)"))
             members = dataclasses.replace(self.child(), device=device)
             self._devices[device] = self.guard(registry.connect, members, self.requested) or Staged(self.host)
-        elif not isinstance(self._devices[device], Staged):
+        elif not call.settled and not isinstance(self._devices[device], Staged):
             self.guard(self.host.barrier, call)
         return self._devices[device]
 

@@ -393,6 +393,17 @@ class Group:
         run = partial(channel.perform, call, channel.host.shared_buffer, call, nbytes)
         return channel.issue(run, call.name, label, CPU, False)
 
+    def settled(self) -> "Group":
+        """A view of this group, for collectives that an earlier exchange has shown every rank to make.
+
+        Its `broadcast`, `all_reduce`, `reduce`, `all_gather` and `reduce_scatter` keep their place in the group's
+        order, and send no header where that would cost an exchange: for large tensors between hosts, and on GPUs.
+        """
+        view, collective = object.__new__(Group), self._collective
+        vars(view).update(vars(self))
+        view._collective = lambda build, *arguments: collective(plans.settled(build), *arguments)
+        return view
+
     # New groups
 
     def subgroup(self, ranks: Iterable[int], *, name: str | None = None, backend: str | None = None) -> "Group":

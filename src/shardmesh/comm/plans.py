@@ -3,8 +3,9 @@
 Every function here is pure, and takes the caller's rank and the group's size first, so that plans can be cached.
 """
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -149,6 +150,18 @@ def _per_tensor(sizes: Sequence[Sizes | None] | None, specs: Sequence[Spec]) -> 
     if sizes is not None and len(sizes) != len(specs):
         raise ValueError(f"sizes must have one sequence for each of the {len(specs)} tensors, not {len(sizes)}")
     return sizes or [None] * len(specs)
+
+
+@functools.cache
+def settled(build: Callable[..., Plan]) -> Callable[..., Plan]:
+    """What builds the plans of `build` for calls that an earlier exchange has settled."""
+
+    def build_settled(*arguments: object) -> Plan:
+        plan = build(*arguments)
+        plan.call.settle()
+        return plan
+
+    return build_settled
 
 
 def broadcast(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, root: int) -> Plan:

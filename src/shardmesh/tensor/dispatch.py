@@ -20,6 +20,7 @@ from shardmesh.tensor.dtensor import DTensor, rebind, wrap
 from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put, updated
 from shardmesh.tensor.registry import OPS, Op, new_op
 from shardmesh.tensor.routes import remember
+from shardmesh.tensor.signatures import fits
 from shardmesh.tensor.snapshot import Snapshot
 from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, operands_in, solve
 
@@ -173,7 +174,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, opaque: bool) -> Plan | Composite:
     elif any(x.slot[0] != "out" for x in operands):  # Otherwise `out` gives the dtype, as it does in `randn`.
         return Composite(lambda *args, out, **kwargs: _fill(out, op.func(*args, **kwargs)))
     written = operands_in(op.written(described, named), {})
-    answer = None if op.rule is None or opaque else _ask(op, described, named, operands, written)
+    answer = None if opaque else _ask(op, described, named, operands, written)
     if answer is None:
         return Fallback(op.func, f"{op.name} (fallback)", mesh, operands, written, Solution({}))
     if isinstance(answer, Composite):
@@ -187,15 +188,16 @@ def _renamed(kwargs: Kwargs) -> Kwargs:
 
 
 def _ask(op: Op, args: Args, kwargs: Kwargs, operands: list[Operand], written: list[Operand]) -> Any:
+    if op.rule is None or not fits(op.rule, (op.func, *args), kwargs):
+        return None
     try:
-        answer = op.rule(op.func, *args, **kwargs)  # type: ignore[misc]
+        answer = op.rule(op.func, *args, **kwargs)
         if not isinstance(answer, Rule):
             return answer
         if operands[0].layout.mesh.data_parallel_axes and any(x.plain and x.ndim == 0 for x in operands):
             answer.linear = ()  # Each rank's own scalar must meet the whole value, not a part of it.
         return solve(answer, written[0] if written else None)
-    except (Unsupported, TypeError):
-        # A TypeError is a spelling that the rule does not know, or a wrong call, which PyTorch will explain.
+    except Unsupported:
         return None
 
 

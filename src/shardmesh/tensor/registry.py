@@ -27,6 +27,7 @@ class Op:
 
     Attributes:
         rule: Takes the function and its arguments, with an `Operand` for each tensor. Its answer is cached.
+            It is asked only about calls that fit its parameters and their annotations.
         handler: Takes the function and its real arguments, on every call.
         exact: Whether the rule looks at numbers and dtypes, which then belong in the cache key.
             The dtype of a partial operand always does.

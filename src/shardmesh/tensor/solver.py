@@ -118,12 +118,6 @@ def operands_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Operand]
     return [x for x in values if isinstance(x, Operand)]
 
 
-def require_numbers(*values: Any) -> None:
-    """For arguments that a plan keeps. PyTorch also takes a tensor there, whose value may change between calls."""
-    if any(isinstance(value, Operand) for value in values):
-        raise Unsupported
-
-
 def broadcast(sizes: Sequence[int], shape: Sequence[int]) -> list[int | None]:
     """Labels for dimensions that broadcast to `shape`."""
     offset = len(shape) - len(sizes)

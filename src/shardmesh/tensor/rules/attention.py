@@ -12,16 +12,7 @@ from shardmesh.tensor.generators import forked, in_step
 from shardmesh.tensor.plans import padded
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.rules.across import owned, widened
-from shardmesh.tensor.solver import (
-    Operand,
-    Rule,
-    Solution,
-    Unsupported,
-    broadcast,
-    common_shape,
-    require_numbers,
-    solve,
-)
+from shardmesh.tensor.solver import Operand, Rule, Solution, Unsupported, broadcast, common_shape, solve
 
 
 @rule("F.scaled_dot_product_attention")
@@ -34,10 +25,11 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
-    scale: float | None = None,
+    scale: float | Operand | None = None,
     enable_gqa: bool = False,
 ) -> Solution:
-    require_numbers(dropout_p, scale if dropout_p else None)
+    if dropout_p and isinstance(scale, Operand):  # The kernel below would keep its first value.
+        raise Unsupported
     if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
         raise Unsupported
     grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]

@@ -66,7 +66,7 @@ def repeat(func: Any, x: Operand, *counts: Any) -> Rule:
 @rule("repeat_interleave")
 def repeat_interleave(func: Any, x: Operand, repeats: int, dim: int) -> Composite:
     dim = x.dim(dim)
-    if type(repeats) is not int or repeats < 1:
+    if repeats < 1:
         raise Unsupported
 
     def run(x: Tensor, *_: Any, **__: Any) -> Tensor:

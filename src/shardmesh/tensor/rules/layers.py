@@ -10,17 +10,16 @@ from shardmesh._torch.tensor import BATCH_NORMS
 from shardmesh.tensor.registry import rule, writes
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.reductions import along
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
 
 
 def _normalised(func: Any, x: Operand, shape: Any, weight: Any, bias: Any, eps: Any, centred: bool) -> Rule | Composite:
-    if not isinstance(shape, list | tuple) or not 0 < len(shape) <= x.ndim or x.shape[-len(shape) :] != tuple(shape):
+    if not 0 < len(shape) <= x.ndim or x.shape[-len(shape) :] != tuple(shape):
         raise Unsupported
     dims = list(range(x.ndim - len(shape), x.ndim))
     fits = all(y is None or y.shape == tuple(shape) for y in (weight, bias)) and x.dtype.is_floating_point
     if not (x.layout.axes(dims) and fits):
         return along(x, dims)
-    require_numbers(eps)
 
     def run(x: Tensor, normalized_shape: Any, weight: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         kind = func(torch.zeros(1, dtype=x.dtype, device=x.device), [1]).dtype  # Autocast has a say in this.
@@ -35,12 +34,21 @@ def _normalised(func: Any, x: Operand, shape: Any, weight: Any, bias: Any, eps: 
 
 
 @rule("F.layer_norm torch.layer_norm")
-def layer_norm(func: Any, x: Operand, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+def layer_norm(
+    func: Any,
+    x: Operand,
+    shape: Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Rule | Composite:
     return _normalised(func, x, shape, weight, bias, eps, centred=True)
 
 
 @rule("F.rms_norm torch.rms_norm")
-def rms_norm(func: Any, x: Operand, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+def rms_norm(
+    func: Any, x: Operand, shape: Sequence[int], weight: Operand | None = None, eps: float | None = None
+) -> Rule | Composite:
     return _normalised(func, x, shape, weight, None, eps, centred=False)
 
 

@@ -12,7 +12,7 @@ from shardmesh.tensor.dtensor import DTensor
 from shardmesh.tensor.registry import OPS, handler, rule
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.pointwise import pointwise
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
 
 _ELEMENTWISE = """
     F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.binary_cross_entropy F.binary_cross_entropy_with_logits
@@ -39,10 +39,18 @@ def elementwise_loss(func: Any, x: Operand, target: Operand, **options: Any) -> 
 
 
 @rule(_OVER_CLASSES)
-def cross_entropy(func: Any, x: Operand, target: Operand, weight: Any = None, **options: Any) -> Rule | Composite:
+def cross_entropy(
+    func: Any,
+    x: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    **options: Any,
+) -> Rule | Composite:
     reduction, classes = _reduction(options), x.dim(int(x.ndim > 1))
-    ignored, smoothing = options.get("ignore_index", -100), options.get("label_smoothing", 0.0)
-    require_numbers(ignored, smoothing)
+    ignored, smoothing = ignore_index, label_smoothing
     samples = [d for d in range(x.ndim) if d != classes]
     soft = func is F.cross_entropy and target.dtype.is_floating_point and target.shape == x.shape
     hard = target.dtype is torch.int64 and list(target.shape) == [x.shape[d] for d in samples]

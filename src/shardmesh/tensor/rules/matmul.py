@@ -69,7 +69,7 @@ def product_plus(func: Any, *args: Any, **kwargs: Any) -> Rule:
 def matmul(func: Any, x: Operand, other: Operand) -> Rule:
     if func.__name__ == "__rmatmul__":
         x, other = other, x
-    rows, columns = "i" * (getattr(x, "ndim", 0) > 1), "j" * (getattr(other, "ndim", 0) > 1)
+    rows, columns = "i" * (x.ndim > 1), "j" * (other.ndim > 1)
     return contraction(f"...{rows}k,...k{columns}->...{rows}{columns}", [x, other])
 
 
@@ -80,8 +80,6 @@ def linear(func: Any, x: Operand, weight: Operand, bias: Operand | None = None) 
 
 @rule("einsum")
 def einsum(func: Any, equation: str, *operands: Any) -> Rule | Composite:
-    if not isinstance(equation, str):
-        raise Unsupported
     factors = operands[0] if isinstance(operands[0], list | tuple) else operands
     answer = contraction(equation, factors)
     if len(factors) > 1 or answer.summed:
@@ -94,8 +92,8 @@ def einsum(func: Any, equation: str, *operands: Any) -> Rule | Composite:
 
 
 @rule("tensordot")
-def tensordot(func: Any, x: Operand, other: Operand, dims: Any = 2) -> Rule:
-    if type(dims) is not int or not 0 <= dims <= min(x.ndim, other.ndim):
+def tensordot(func: Any, x: Operand, other: Operand, dims: int = 2) -> Rule:
+    if not 0 <= dims <= min(x.ndim, other.ndim):
         raise Unsupported
     letters = "abcdefghijklmnopqrstuvwxyz"
     first, second = letters[: x.ndim], letters[x.ndim - dims :][: other.ndim]

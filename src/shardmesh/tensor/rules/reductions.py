@@ -15,7 +15,7 @@ from shardmesh.tensor.registry import rule
 from shardmesh.tensor.routes import Route, combined, share, stacked
 from shardmesh.tensor.rules.across import Kernel, owned, when_cut, widened
 from shardmesh.tensor.rules.pointwise import pointwise
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported, require_numbers
+from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
 
 
 def _dims(x: Operand, dim: Any) -> list[int]:
@@ -45,7 +45,7 @@ def _parts(part: Tensor, layout: Layout, dims: Sequence[int], label: str) -> Ten
 
 
 @rule("sum nansum")
-def total(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Rule:
+def total(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
     if dtype is torch.bool:
         raise Unsupported
     dims = _dims(x, dim)
@@ -59,7 +59,7 @@ def count_nonzero(func: Any, x: Operand, dim: Any = None) -> Rule:
 
 
 @rule("mean")
-def mean(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Rule:
+def mean(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
     dims, kind = _dims(x, dim), dtype or x.dtype
     if not (kind.is_floating_point or kind.is_complex):
         raise Unsupported
@@ -73,7 +73,7 @@ def mean(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype
 
 
 @rule("prod")
-def product(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Rule:
+def product(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
     dims = _dims(x, dim)
 
     def merge(local: Tensor, layout: Layout) -> Tensor:
@@ -153,10 +153,16 @@ def winner(func: Any, x: Operand, dim: Any = None, keepdim: bool = False, *, oth
 
 @rule("linalg.vector_norm")
 def vector_norm(
-    func: Any, x: Operand, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    func: Any,
+    x: Operand,
+    ord: float | str = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Rule:
     dims, kind = _dims(x, dim), dtype or x.dtype
-    if isinstance(ord, str | Operand) or not (x.dtype.is_floating_point or x.dtype.is_complex):
+    if isinstance(ord, str) or not (x.dtype.is_floating_point or x.dtype.is_complex):
         raise Unsupported
     if ord <= 0 and ord != -inf:
         return reduction(x, dims, keepdim)
@@ -181,23 +187,38 @@ def _smooth_norm(local: Tensor, layout: Layout, dims: list[int], ord: float) -> 
 
 
 @rule("norm")
-def norm(func: Any, x: Operand, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rule:
+def norm(
+    func: Any,
+    x: Operand,
+    p: float | str | None = "fro",
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Rule:
     if p == "fro" and dim is not None and len(_dims(x, dim)) > 2:
         raise Unsupported
-    return vector_norm(func, x, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+    return vector_norm(func, x, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
 
 
 @rule("linalg.norm")
-def linalg_norm(func: Any, x: Operand, ord: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Rule:
+def linalg_norm(
+    func: Any, x: Operand, ord: float | str | None = None, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Rule:
     count = len(_dims(x, dim))
     if not ((ord is None and (dim is None or count <= 2)) or count == 1 + (ord == "fro")):
         raise Unsupported
-    return vector_norm(func, x, 2 if ord in ("fro", None) else ord, dim, keepdim, **kwargs)
+    return vector_norm(func, x, 2 if ord is None or ord == "fro" else ord, dim, keepdim, **kwargs)
 
 
 @rule("var std var_mean std_mean")
 def spread(
-    func: Any, x: Operand, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
+    func: Any,
+    x: Operand,
+    dim: Any = None,
+    unbiased: Any = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Rule | Composite:
     if type(dim) is bool:
         dim, unbiased = None, dim
@@ -237,7 +258,7 @@ def logsumexp(func: Any, x: Operand, dim: Any, keepdim: bool = False) -> Rule:
 
 
 @rule("softmax log_softmax F.softmax F.log_softmax special.softmax special.log_softmax")
-def softmax(func: Any, x: Operand, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Rule:
+def softmax(func: Any, x: Operand, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 3) -> Rule:
     dims = _dims(x, [dim])
     if not (dtype or x.dtype).is_floating_point:
         raise Unsupported
@@ -275,11 +296,12 @@ def scan(func: Any, x: Operand, dim: int = -1, *args: Any, **kwargs: Any) -> Rul
 
 
 @rule("topk")
-def topk(func: Any, x: Operand, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Rule:
+def topk(func: Any, x: Operand, k: int | Operand, dim: int = -1, *args: Any, **kwargs: Any) -> Rule:
     return along(x, _dims(x, [dim]))
 
 
 @rule("F.normalize")
-def normalize(func: Any, x: Operand, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Composite:
-    require_numbers(p, dim, eps)
+def normalize(
+    func: Any, x: Operand, p: float | str = 2, dim: int | Sequence[int] | None = 1, eps: float = 1e-12
+) -> Composite:
     return Composite(lambda x, *_, **__: x / x.norm(p, dim, keepdim=True).clamp_min(eps))

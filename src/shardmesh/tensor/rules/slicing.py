@@ -92,8 +92,6 @@ def narrow(func: Any, x: Operand, dim: int, start: int, length: int) -> Any:
 
 @rule("select")
 def select(func: Any, x: Operand, dim: int, index: int) -> Any:
-    if type(index) is not int:
-        raise Unsupported
     return getitem(func, x, (*[_ALL] * x.dim(dim), index))
 
 

@@ -9,10 +9,9 @@ def register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        from shardmesh._torch.distributed import hide_plugin
+        from shardmesh._torch.distributed import register_backend
 
-        dist.Backend.register_backend("shardmesh", _create, extended_api=True, devices=["cpu", "cuda"])
-        hide_plugin("shardmesh")
+        register_backend("shardmesh", _create)
 
 
 def _create(options: object, backend_options: object) -> object:

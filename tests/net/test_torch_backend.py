@@ -300,3 +300,21 @@ dist.barrier()
 """
     for first in ("torch", "shardmesh"):
         subprocess.run([sys.executable, "-c", f"import sys, {first}{program}"], cwd=tmp_path, check=True)
+
+
+def test_monitored_barrier_passes_or_names_the_missing_rank(ranks):
+    def run(world):
+        dist.monitored_barrier()
+        dist.monitored_barrier(dist.group.WORLD, timedelta(seconds=30), wait_all_ranks=True)
+        dist.monitored_barrier(dist.new_group(backend="gloo"))
+        if dist.get_rank() == 1:
+            world.barrier()
+            with pytest.raises(sm.CommunicationError):
+                dist.barrier()
+            return
+        with pytest.raises(sm.CommunicationTimeoutError, match=r"rank 1 .* monitored_barrier within 0.2 s") as caught:
+            dist.monitored_barrier(timeout=timedelta(seconds=0.2))
+        assert list(caught.value.missing) == [1]
+        world.barrier()
+
+    ranks(in_torch_job, 3, run, backend="shm")

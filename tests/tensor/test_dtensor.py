@@ -3,8 +3,6 @@
 import copy
 import gc
 import pickle
-import subprocess
-import sys
 import weakref
 
 import pytest
@@ -263,37 +261,3 @@ def test_show_draws_the_owners(ranks, capsys):
         ["dim 0 0:3", "rank 0", "rank 1"],
         ["dim 0 3:5", "rank 2", "rank 3"],
     ]
-
-
-UNTOUCHED = """
-import torch, torch.optim._muon as muon
-from torch.optim.optimizer import _foreach_supported_types as types
-
-def hooks():
-    apply = [vars(cls).get("apply") for cls in torch.autograd.Function.__mro__]
-    operator = "aten::_has_compatible_shallow_copy_type"
-    kernel = torch._C._dispatch_has_kernel_for_dispatch_key(operator, "PythonTLSSnapshot")
-    return [apply, torch.nn.Parameter.data, muon._zeropower_via_newtonschulz, len(types), kernel]
-
-class Double(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: 2 * x)
-    backward = staticmethod(lambda ctx, grad: 2 * grad)
-
-before, double = hooks(), Double.apply
-import shardmesh as sm
-sm.init()
-mesh = sm.DeviceMesh()
-assert hooks() == before
-x = sm.distribute(torch.ones(2, requires_grad=True), mesh, [sm.Shard(0)])
-assert all(now != then for now, then in zip(hooks(), before))
-assert double(torch.ones(1)) == 2
-try:
-    (double(x) + x).sum().backward()
-    assert x.grad.tolist() == [3, 3]
-except RuntimeError as error:
-    assert "alias of Double.apply" in str(error) and torch.__version__ >= "2.14"
-"""
-
-
-def test_pytorch_is_left_alone_until_the_first_dtensor_and_earlier_aliases_lose_nothing():
-    subprocess.run([sys.executable, "-c", UNTOUCHED], check=True)

@@ -1,11 +1,16 @@
 """The private parts of torch.distributed: backends that belong to no process group, and groups written in Python."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from shardmesh._torch.patches import Patch, replaced
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
@@ -47,18 +52,42 @@ def options(kind: str, **fields: Any) -> Any:
     return result
 
 
-def hide_plugin(name: str) -> None:
-    """Keeps a registered backend from changing groups that do not use it.
+def register_backend(name: str, create: Callable[..., object]) -> None:
+    """Registers a backend for good, in a way that leaves alone the groups that do not use it.
 
     PyTorch picks the default backend of a group such as "cpu:gloo" by the first of its plugins' keys, if there is one,
-    and leaves it unset if the group does not use that plugin.
+    and leaves it unset if the group does not use that plugin. So this one is left out of those keys.
     """
 
     class Plugins(dict[str, Any]):
         def keys(self) -> Any:
             return [key for key in self if key != name.upper()]
 
-    dist.Backend._plugins = Plugins(dist.Backend._plugins.items())
+    @Patch.BACKEND_NAME.define
+    def install() -> AbstractContextManager[None]:
+        dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
+        return replaced(dist.Backend, "_plugins", lambda plugins: Plugins(plugins.items()))
+
+    Patch.BACKEND_NAME.apply_while_alive(dist)
+
+
+@Patch.MONITORED_BARRIER.define
+@contextmanager
+def _allowing_monitored_barrier() -> Iterator[None]:
+    """PyTorch's function refuses every backend that is not called "gloo"."""
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+            chosen = dist.group.WORLD if group is None else group
+            if isinstance(chosen, PythonProcessGroup):
+                return chosen.monitored_barrier(timeout, wait_all_ranks)
+            return original(group, timeout, wait_all_ranks)
+
+        return monitored_barrier
+
+    with replaced(dist, "monitored_barrier", wrap), replaced(dist.distributed_c10d, "monitored_barrier", wrap):
+        yield
 
 
 def settled(x: Tensor) -> Tensor:

@@ -1,26 +1,32 @@
-"""What a wrapper tensor changes in PyTorch for the whole process. Plain tensors pass through as before."""
+"""The patches that a wrapper tensor needs. Plain tensors pass through them as before."""
 
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import _muon
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
+from shardmesh._torch.patches import replaced
 from shardmesh._torch.tensor import APPLY
 
-_ATEN = torch.library.Library("aten", "IMPL")
 
-
-def intercept_custom_functions(
-    cls: type[Tensor], takes: Callable[[Any], bool], instead: Callable[..., Any], after: Callable[[Any], Any]
-) -> None:
+@contextmanager
+def intercepting_functions(
+    cls: type[Tensor],
+    takes: Callable[[Any], bool],
+    instead: Callable[..., Any],
+    after: Callable[[Any], Any],
+    exempt: type[torch.autograd.Function],
+) -> Iterator[None]:
     """Makes `Function.apply` look for this subclass, for which PyTorch has no hook.
 
-    `instead(function, args, kwargs)` runs a call with an argument that it `takes`. `after` maps the others' results.
+    `instead(function, args, kwargs)` runs a call with an argument that it `takes`. `after` maps the others' results,
+    and may pass the subclass to the Function `exempt`.
     """
 
     def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -33,70 +39,79 @@ def intercept_custom_functions(
             return tuple(map(after, result)) if cls in map(type, result) else result
         return after(result) if type(result) is cls else result
 
-    frames = torch._C._dynamo.eval_frame
-    for fn in (apply, takes, instead, after):  # The compiler skips these, but not the Function that they call.
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(fn.__code__, strategy)
-    if vars(torch.autograd.Function)["apply"] is not APPLY:
-        torch.autograd.function._SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-        return
-    # From torch 2.14 on `apply` is all C++, so an `op = Function.apply` that exists already never comes to the hook.
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
-    functions = torch.autograd.Function.__subclasses__()
-    for function in functions:
-        functions += function.__subclasses__()
-        if "forward" in vars(function) and function.__module__.partition(".")[0] not in ("torch", "shardmesh"):
-            _refuse_in_forward(function, lambda x: type(x) is cls and x.requires_grad and takes(x))
+    def refusing_aliases(function: type, static: Any) -> object:
+        name, own = function.__name__, static.__get__(None, function)
 
-
-def _refuse_in_forward(function: Any, refuses: Callable[[Any], bool]) -> None:
-    own, name = function.forward, function.__name__
-
-    @functools.wraps(own)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        for x in args:
-            if refuses(x):
+        @functools.wraps(own)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if any(type(x) is cls and x.requires_grad and takes(x) for x in args):
                 raise RuntimeError(
                     f"{name} got a DTensor through an alias of {name}.apply, where this version of PyTorch would lose "
                     f"its gradient. Call {name}.apply(...) itself, pass x.full_tensor(), or use sm.local_map."
                 )
-        return own(*args, **kwargs)
+            return own(*args, **kwargs)
 
-    function.forward = staticmethod(forward)
+        return staticmethod(forward)
+
+    frames = torch._C._dynamo.eval_frame
+    for fn in (apply, takes, instead, after):  # The compiler skips these, but not the Function that they call.
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(fn.__code__, strategy)
+    with ExitStack() as stack:
+        owner: type = torch.autograd.function._SingleLevelFunction
+        if vars(torch.autograd.Function)["apply"] is APPLY:
+            # From torch 2.14 on `apply` is all C++, so an older `op = Function.apply` never comes to the hook.
+            owner = torch.autograd.Function
+            for function in _subclasses(owner):
+                if "forward" in vars(function) and function is not exempt:
+                    stack.enter_context(replaced(function, "forward", functools.partial(refusing_aliases, function)))
+        stack.enter_context(replaced(owner, "apply", lambda _: classmethod(apply)))
+        yield
 
 
-def teach_pytorch(cls: type[Tensor]) -> None:
-    """Lets optimizers, gradient clipping and `.data` handle this subclass."""
+def _subclasses(cls: type) -> set[type]:
+    return {found for child in cls.__subclasses__() for found in (child, *_subclasses(child))}
+
+
+@contextmanager
+def accepted_by_foreach(cls: type[Tensor]) -> Iterator[None]:
+    """Lets optimizers and gradient clipping take their foreach paths for this subclass."""
     _optimizer_foreach_types.append(cls)
     _clipping_foreach_types.append(cls)
-    _intercept_orthogonalisation(cls)
-    _intercept_data_assignment(cls)
+    try:
+        yield
+    finally:
+        _optimizer_foreach_types.remove(cls)
+        _clipping_foreach_types.remove(cls)
 
 
-def _intercept_orthogonalisation(cls: type[Tensor]) -> None:
+def intercepting_muon(cls: type[Tensor]) -> AbstractContextManager[None]:
     """Makes Muon's Newton-Schulz iteration one function to this subclass, and not fifteen matrix products."""
-    module = sys.modules.get("torch.optim._muon")
-    if (iterate := getattr(module, "_zeropower_via_newtonschulz", None)) is None:
-        return
 
-    @functools.wraps(iterate)
-    def orthogonalise(matrix: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if type(matrix) is cls:
-            return cls.__torch_function__(iterate, (cls,), (matrix, *args), kwargs)
-        return iterate(matrix, *args, **kwargs)
+    def wrap(iterate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @functools.wraps(iterate)
+        def orthogonalise(matrix: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if type(matrix) is cls:
+                return cls.__torch_function__(iterate, (cls,), (matrix, *args), kwargs)
+            return iterate(matrix, *args, **kwargs)
 
-    module._zeropower_via_newtonschulz = orthogonalise  # type: ignore[union-attr]
+        return orthogonalise
+
+    return replaced(_muon, "_zeropower_via_newtonschulz", wrap)
 
 
-def _intercept_data_assignment(cls: type[Any]) -> None:
+@contextmanager
+def intercepting_data_assignment(cls: type[Any]) -> Iterator[None]:
     """Guards `plain.data = x` for this subclass, whose null storage PyTorch would adopt, and then crash on.
 
     A parameter takes the values. Any other tensor raises, from the one operator that the assignment calls.
     """
-    data: Any = torch.nn.Parameter.data  # which `empty_init` may have wrapped already
 
-    def assign(parameter: Tensor, value: Any) -> None:
-        data.__set__(parameter, value.detach().full_tensor() if type(value) is cls else value)
+    def wrap(data: Any) -> property:
+        def assign(parameter: Tensor, value: Any) -> None:
+            data.__set__(parameter, value.detach().full_tensor() if type(value) is cls else value)
+
+        return property(data.__get__, assign)
 
     def is_compatible(target: Tensor, source: Tensor) -> bool:
         if type(source) is cls and type(target) is not cls:
@@ -104,6 +119,7 @@ def _intercept_data_assignment(cls: type[Any]) -> None:
         with torch._C.DisableTorchFunction():
             return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 
-    # Only tensor subclasses and dispatch modes have this key, so calls on plain tensors never come here.
-    _ATEN.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
-    torch.nn.Parameter.data = property(data.__get__, assign)  # type: ignore[assignment]
+    with torch.library._scoped_library("aten", "IMPL") as aten, replaced(torch.nn.Parameter, "data", wrap):
+        # Only tensor subclasses and dispatch modes have this key, so calls on plain tensors never come here.
+        aten.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
+        yield

@@ -1,6 +1,5 @@
 """The private parts of PyTorch that a wrapper tensor needs."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,20 +31,9 @@ HAS_COMPATIBLE_TYPE = torch._has_compatible_shallow_copy_type
 VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
-def wrapping(cls: type[T], on_first_use: list[Callable[[], None]]) -> Callable[..., T]:
+def wrapping(cls: type[T]) -> Callable[..., T]:
     """Makes the function that wraps a shard. It runs for every result, so it is one frame and uses no keywords."""
-    strided, lock = torch.strided, threading.Lock()
-    make: Callable[..., Any]
-
-    def first(*args: Any) -> Any:
-        nonlocal make
-        with lock:
-            while on_first_use:
-                on_first_use.pop(0)()
-        make = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
-        return make(*args)
-
-    make = first
+    strided, make = torch.strided, Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 
     @hide_from_compiler
     def wrap(local: Tensor, layout: Any, strides: tuple[int, ...] | None = None) -> T:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
+from shardmesh._torch.patches import DTENSOR_PATCHES
 from shardmesh.comm import Group, world
 
 Axis = str | int
@@ -45,6 +46,8 @@ class DeviceMesh:
             raise ValueError("This rank is not a member of the group, so it has no place in a mesh over it.")
         if not isinstance(shape, Mapping):
             shape = {f"axis{i}": size for i, size in enumerate(shape if isinstance(shape, Sequence) else [shape])}
+        for patch in DTENSOR_PATCHES:
+            patch.apply_while_alive(self)
         self._root = self
         self._whole = group
         self._root_names = tuple(shape)

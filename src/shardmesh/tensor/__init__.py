@@ -1,11 +1,12 @@
 """DTensor: a tensor on a mesh. `rules/` says how each family of functions is sharded."""
 
-from shardmesh._torch.hooks import intercept_custom_functions, teach_pytorch
+from shardmesh._torch import hooks
+from shardmesh._torch.patches import Patch
 from shardmesh.tensor import dispatch, rules
 from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
-from shardmesh.tensor.dtensor import DTensor, local_of, on_first_use, shard_as, wrap
-from shardmesh.tensor.functions import gathering, needs_gathering, with_history
+from shardmesh.tensor.dtensor import DTensor, local_of, shard_as, wrap
+from shardmesh.tensor.functions import Unwrap, gathering, needs_gathering, with_history
 from shardmesh.tensor.keeper import Keeper
 
 __all__ = [
@@ -23,5 +24,10 @@ __all__ = [
 ]
 
 dispatch.install()
-on_first_use.append(lambda: teach_pytorch(DTensor))
-on_first_use.append(lambda: intercept_custom_functions(DTensor, needs_gathering, gathering, with_history))
+# Each mesh applies these for as long as it lives, which is longer than any DTensor on it.
+Patch.FUNCTION_APPLY.define(
+    lambda: hooks.intercepting_functions(DTensor, needs_gathering, gathering, with_history, Unwrap)
+)
+Patch.DATA_ASSIGNMENT.define(lambda: hooks.intercepting_data_assignment(DTensor))
+Patch.MUON.define(lambda: hooks.intercepting_muon(DTensor))
+Patch.FOREACH_TYPES.define(lambda: hooks.accepted_by_foreach(DTensor))

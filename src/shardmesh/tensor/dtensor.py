@@ -270,9 +270,7 @@ for _name in _SHARDS_FACTS.split():
     setattr(DTensor, _name, property(attrgetter(f"_local.{_name}")))
 
 
-# What is done to PyTorch as a whole. It waits for the first DTensor, so a program that makes none is left alone.
-on_first_use: list[Callable[[], None]] = []
-wrap: Callable[..., DTensor] = private.wrapping(DTensor, on_first_use)
+wrap: Callable[..., DTensor] = private.wrapping(DTensor)
 
 
 def mirror(x: DTensor) -> DTensor:

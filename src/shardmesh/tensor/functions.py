@@ -12,7 +12,7 @@ from shardmesh.tensor.registry import new_op
 from shardmesh.tensor.snapshot import is_managed
 
 
-class _Unwrap(torch.autograd.Function):
+class Unwrap(torch.autograd.Function):
     """Carries the history that a Function gave to a wrapper over to its shard."""
 
     @staticmethod
@@ -38,4 +38,4 @@ def with_history(y: Any) -> Any:
     """For a Function that reached DTensors in some other way, as reentrant checkpointing reaches a module's weights."""
     if type(y) is not DTensor or on_wrapper(Tensor.grad_fn.__get__, y) is None:  # type: ignore[union-attr]
         return y
-    return wrap(apply_directly(_Unwrap)(y), y.sharding)
+    return wrap(apply_directly(Unwrap)(y), y.sharding)

@@ -5,6 +5,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardmesh._torch.distributed import PythonProcessGroup, premul_factor, settled
-from shardmesh.comm.calls import describe
+from shardmesh._torch.patches import Patch
+from shardmesh.comm.calls import describe, name_ranks
 from shardmesh.comm.channel import CPU
 from shardmesh.comm.group import Group
+from shardmesh.errors import CommunicationTimeoutError
 from shardmesh.integrations.torch_backend.mailbox import Mailbox
 from shardmesh.integrations.torch_backend.work import Promise, Work
 
@@ -31,6 +34,7 @@ class ProcessGroup(PythonProcessGroup):
         self.group = group
         self._mailbox = Mailbox(group)
         group._channel.outlives_shutdown = True
+        self._remove_patch = Patch.MONITORED_BARRIER.apply_while_alive(self)
 
     def _run(self, opts: Any, outputs: list[Tensor], fn: Callable[[], object], like: Tensor | None = None) -> Work:
         if not getattr(opts, "asyncOp", True):
@@ -49,15 +53,34 @@ class ProcessGroup(PythonProcessGroup):
         return Work([handle for work in works for handle in work.handles], [x for work in works for x in work.outputs])
 
     def shutdown(self) -> None:
+        self._remove_patch()
         self.group.close()
 
     def abort(self) -> None:
+        self._remove_patch()
         self.group._channel.close()
 
     def barrier(self, opts: Any = None) -> Work:
         if torch.cuda.is_initialized():  # As with NCCL, a rank has arrived when its GPU has.
             torch.cuda.synchronize()
         return self._run(opts, [], self.group.barrier)
+
+    def monitored_barrier(self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False) -> None:
+        """A barrier with a timeout of its own. Every rank that came raises, and names all that did not."""
+        group, members = self.group, self.group._channel.members
+        store = dist.PrefixStore(f"{members.key}/monitored barriers", members.store)
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or group.config.timeout
+        arrivals = store.add(str(group.rank), 1)
+        if group.try_barrier(seconds, label="monitored_barrier"):
+            return
+        missing = [rank for rank in range(group.size) if store.add(str(rank), 0) < arrivals]
+        if not missing:  # The last rank came just now.
+            group.barrier(label="monitored_barrier")
+            return
+        message = f'{name_ranks(missing)} of group "{group.name}" did not reach monitored_barrier within {seconds:g} s'
+        error = CommunicationTimeoutError(message, timeout=seconds, missing=missing, rank=group.rank)
+        group._channel.fail(error)
+        raise error
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         xs, root = _data(tensors), getattr(opts, "rootRank", opts)

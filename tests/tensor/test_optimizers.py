@@ -13,7 +13,7 @@ from tests.tensor.parity import R, S, values, whole
 SHAPES = [(7, 5), (2, 9), (5,), (), (4, 3, 2), (3, 3)]
 
 
-class Keeper:
+class MemoryOwner:
     def __init__(self):
         self.used, self.writes = [], 0
 
@@ -30,7 +30,7 @@ class Keeper:
         pass
 
 
-def parameters(shapes=SHAPES, keeper=None, plain=1):
+def parameters(shapes=SHAPES, owner=None, plain=1):
     """Reference parameters, and copies of which all but the last `plain` are sharded as FSDP would."""
     mesh = sm.DeviceMesh()
     mesh.mark_data_parallel()
@@ -39,7 +39,7 @@ def parameters(shapes=SHAPES, keeper=None, plain=1):
     for p in ours[: len(ours) - plain]:
         layout = sm.Layout(mesh, [S(0) if p.ndim else R], p.shape)
         become(p, shard_as(p.detach(), layout, "test").clone(), layout)
-        p._keeper = keeper
+        p._owner = owner
     return ours, theirs
 
 
@@ -63,7 +63,7 @@ OPTIMIZERS += [("RMSprop", {"centered": True, "momentum": 0.5}), ("Muon", {})]
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
 def test_optimizers_match_one_process(ranks, name, options):
     def run(world):
-        ours, theirs = parameters([s for s in SHAPES if name != "Muon" or len(s) == 2], Keeper())
+        ours, theirs = parameters([s for s in SHAPES if name != "Muon" or len(s) == 2], MemoryOwner())
         for params in (theirs, ours):
             optimizer = getattr(torch.optim, name)(params, lr=0.1, **options)
             with sm.comm.record() as calls:
@@ -117,7 +117,7 @@ def test_state_made_before_sharding_still_works(ranks, fused):
 @pytest.mark.parametrize("foreach", [None, False])
 def test_clipping_mixes_sharded_and_plain_parameters(ranks, order, foreach):
     def run(world):
-        ours, theirs = parameters(keeper=Keeper())
+        ours, theirs = parameters(owner=MemoryOwner())
         give_gradients(ours, 0)
         give_gradients(theirs, 0)
         with sm.comm.record() as calls:
@@ -148,7 +148,7 @@ def test_clipping_over_sub_meshes_takes_one_collective(ranks):
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_overflow_on_one_rank_makes_all_skip(ranks, fused):
     def run(world):
-        ours, theirs = parameters(keeper=Keeper())
+        ours, theirs = parameters(owner=MemoryOwner())
         for params in (ours, theirs):
             optimizer, scaler = torch.optim.AdamW(params, fused=fused), torch.amp.GradScaler("cpu", 4.0)
             scaler.scale(torch.ones(()))
@@ -164,33 +164,33 @@ def test_an_overflow_on_one_rank_makes_all_skip(ranks, fused):
     ranks(run, 3)
 
 
-def test_a_keeper_hears_of_every_use_and_of_each_write_once(ranks):
+def test_a_owner_hears_of_every_use_and_of_each_write_once(ranks):
     def run(world):
-        keeper = Keeper()
-        (p, q, *_), _ = parameters(keeper=keeper)
+        owner = MemoryOwner()
+        (p, q, *_), _ = parameters(owner=owner)
         uses = [lambda: p.data, lambda: p.T, p.to_local, p.full_tensor, p.detach, p.tolist, lambda: 1 + p]
         loss = (p * p).sum().full_tensor()
         uses += [lambda: torch.autograd.grad(loss, [p], retain_graph=True), lambda: loss.backward(inputs=[p])]
         for use in uses:
-            keeper.used.clear()
+            owner.used.clear()
             use()
-            assert keeper.used
-        keeper.used.clear()
+            assert owner.used
+        owner.used.clear()
         assert (p.shape, p.dtype, p.numel(), len(p), torch.is_complex(p)) == ((7, 5), torch.float64, 35, 7, False)
-        assert not keeper.used and not keeper.writes
+        assert not owner.used and not owner.writes
         writes = [lambda: torch._foreach_mul_([p, q], 2), lambda: p.data.T[1].zero_(), lambda: p.__setitem__(3, 1.0)]
         writes += [lambda: nn.init.normal_(p), lambda: p.detach()[6].add_(1), lambda: torch.neg(p, out=p)]
         with torch.no_grad():
             for count, write in enumerate(writes, 1):
                 write()
-                assert keeper.writes == count
+                assert owner.writes == count
 
     ranks(run, 3)
 
 
 def test_assigning_data_of_a_kept_tensor_copies_and_frees_its_aliases(ranks):
     def run(world):
-        (p, *_), (original, *_) = parameters(keeper=Keeper())
+        (p, *_), (original, *_) = parameters(owner=MemoryOwner())
         address, backup = p.to_local().data_ptr(), p.data
         p.data = values(7, 5, seed=8)
         assert_close(p.full_tensor(), values(7, 5, seed=8))

@@ -76,14 +76,14 @@ def allocate(model: nn.Module, device: torch.device | str | None) -> None:
         return
     device = device or next((p.device for p in model.parameters() if not p.is_meta), torch.get_default_device())
     device = torch.device("cpu" if torch.device(device).type == "meta" else device)
-    kept = [x for x in tensors if isinstance(x, DTensor) and x._keeper is not None]
-    for keeper in dict.fromkeys(x._keeper for x in kept if x.is_meta):
-        keeper.allocate(device)  # type: ignore[union-attr]
+    kept = [x for x in tensors if isinstance(x, DTensor) and x._owner is not None]
+    for owner in dict.fromkeys(x._owner for x in kept if x.is_meta):
+        owner.allocate(device)  # type: ignore[union-attr]
     if kept:  # Buffers go where FSDP computes, which under offloading only the buffers that it has moved tell.
         device = next((x.device for x in (*model.buffers(), *kept) if not x.is_meta and not x.is_cpu), device)
     for x in tensors:
         vars(x).pop(RECIPE, None)
-        if x.is_meta or (x.is_cpu and getattr(x, "_keeper", None) is None):
+        if x.is_meta or (x.is_cpu and getattr(x, "_owner", None) is None):
             move(x, device)
 
 
@@ -114,9 +114,9 @@ def fill_all(pairs: list[tuple[Tensor, Source]], group: Group, label: str) -> No
             fill(*pairs.pop())
 
     with contextlib.ExitStack() as stack:
-        for keeper in dict.fromkeys(x._keeper for x, _ in pairs if isinstance(x, DTensor)):
-            if keeper is not None:
-                stack.enter_context(keeper.writing())
+        for owner in dict.fromkeys(x._owner for x, _ in pairs if isinstance(x, DTensor)):
+            if owner is not None:
+                stack.enter_context(owner.writing())
         together(group, label, run)
 
 

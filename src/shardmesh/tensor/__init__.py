@@ -7,11 +7,11 @@ from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
 from shardmesh.tensor.dtensor import DTensor, local_of, shard_as, wrap
 from shardmesh.tensor.functions import Unwrap, gathering, needs_gathering, with_history
-from shardmesh.tensor.keeper import Keeper
+from shardmesh.tensor.owner import MemoryOwner
 
 __all__ = [
     "DTensor",
-    "Keeper",
+    "MemoryOwner",
     "become",
     "checksum",
     "distribute",

@@ -43,7 +43,7 @@ def become(parameter: Tensor, local: Tensor, layout: Layout) -> None:
     """Turns a parameter or buffer, plain or not, into the DTensor with this shard, in place.
 
     It keeps its identity, `requires_grad`, attributes, hooks and gradient. `local` is the leaf that autograd sees.
-    It has no keeper afterwards.
+    It has no owner afterwards.
     """
     if local.shape != layout.local_shape:
         raise ValueError(f"This rank's part of {layout} has shape {list(layout.local_shape)}, not {list(local.shape)}.")
@@ -58,7 +58,7 @@ def become(parameter: Tensor, local: Tensor, layout: Layout) -> None:
     if isinstance(parameter, nn.Parameter):
         private.mark_parameter(parameter)
     rebind(parameter, local, layout)
-    parameter.__dict__.pop("_keeper", None)
+    parameter.__dict__.pop("_owner", None)
     _register(parameter, *hooks)
 
 
@@ -129,8 +129,8 @@ def local_map(
         operands = [x for x in tensors_in(args, {}) if isinstance(x, DTensor)]
         if not operands:
             return fn(*args, **kwargs)
-        for keeper in dict.fromkeys(x._keeper for x in operands if x._keeper is not None):
-            if (result := keeper.intercept(mapped, args, kwargs)) is not NotImplemented:
+        for owner in dict.fromkeys(x._owner for x in operands if x._owner is not None):
+            if (result := owner.intercept(mapped, args, kwargs)) is not NotImplemented:
                 return result
         mesh = DeviceMesh.joint([x.mesh for x in operands])
         varying = {axis for out in outs for axis, p in enumerate(out or ()) if not p.is_replicate()}

@@ -40,7 +40,7 @@ def chunks_to_read(x: Any) -> list[Any]:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     # The writes come later and unseen, but between the load's own collectives. So it is enough to announce them.
-    with contextlib.nullcontext() if x._keeper is None else x._keeper.writing():
+    with contextlib.nullcontext() if x._owner is None else x._owner.writing():
         return [ChunkStorageMetadata(corner, piece.shape) for corner, piece in _pieces(x).items()]
 
 

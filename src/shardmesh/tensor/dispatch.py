@@ -29,8 +29,8 @@ _FLAT = {Tensor, int, float}
 _BOUNDS = {int, type(None)}
 # In a key, stands for an argument that cannot be compared, and which no rule may therefore look at.
 _OPAQUE = object()
-# In a key, marks a kept tensor in a list or keyword. No plan is stored under such a key.
-_KEPT = object()
+# In a key, marks an owned tensor in a list or keyword. No plan is stored under such a key.
+_OWNED = object()
 # PyTorch's own functions take these keywords too. Rules know only the names on the right.
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -42,8 +42,8 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kw
 
 
 def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if not op.is_fact and (keepers := _keepers(args, kwargs)):
-        return _guarded(op, args, kwargs, keepers)
+    if not op.is_fact and (owners := _owners(args, kwargs)):
+        return _guarded(op, args, kwargs, owners)
     return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
 
 
@@ -51,7 +51,7 @@ def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
 def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) -> Any:
     """Runs a call by its cached plan. This is the hot path, so the commonest cases are written out.
 
-    `consented` says that the keepers of its operands have heard of it.
+    `consented` says that the owners of its operands have heard of it.
     """
     key: list[Any] = [op]
     shards = []
@@ -61,8 +61,8 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
     for value in args:
         kind = type(value)
         if kind is DTensor:
-            if value._keeper is not None and not consented:
-                return _guarded(op, args, kwargs or {}, _keepers(args, kwargs))
+            if value._owner is not None and not consented:
+                return _guarded(op, args, kwargs or {}, _owners(args, kwargs))
             layout = value.sharding
             key.append(layout)
             if exact:
@@ -94,13 +94,13 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
     plan = mesh.plans.get(tuple(key))
     if plan is None:
         kwargs = kwargs or {}
-        if _KEPT in key:
-            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _keepers(args, kwargs))
+        if _OWNED in key:
+            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _owners(args, kwargs))
         plan = remember(mesh, tuple(key), _plan(op, args, kwargs, exact and _OPAQUE in key))
     if consented and not plan.updates:
         if plan.needs_twins:
             return on_twins(op, args, kwargs or {})
-        return _with_keepers(plan.run(args, kwargs, shards, named), args)
+        return _with_owners(plan.run(args, kwargs, shards, named), args)
     if (layout := plan.direct) is not None:
         for place in plan.shared:
             if (shards[place] if type(place) is int else named[place]).requires_grad and is_grad_enabled():
@@ -118,7 +118,7 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
     kind = type(value)
     if kind is DTensor:
         local = value._local
-        key += (value.sharding, local.dtype if value._keeper is None else _KEPT)
+        key += (value.sharding, local.dtype if value._owner is None else _OWNED)
         return local
     if kind is float or kind is int:
         key.append(value if exact else 0 < abs(value) < inf)
@@ -217,43 +217,43 @@ def _fill(out: Any, result: Any) -> Any:
     return out if isinstance(out, Tensor) else type(result)(out)
 
 
-def _guarded(op: Op, args: Args, kwargs: Kwargs, keepers: list[Any]) -> Any:
-    """Runs a call that has kept operands, with the consent of their keepers."""
-    for keeper in keepers:
-        if (result := keeper.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
+def _guarded(op: Op, args: Args, kwargs: Kwargs, owners: list[Any]) -> Any:
+    """Runs a call that has owned operands, with the consent of their owners."""
+    for owner in owners:
+        if (result := owner.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
             return result
-    keepers = _keepers(op.written(args, kwargs))
-    if not keepers:
+    owners = _owners(op.written(args, kwargs))
+    if not owners:
         return _consented(op, args, kwargs)
     entries = args[0] if args and type(args[0]) in (list, tuple) and op.in_place else ()
     # A snapshot writes all of its copy back, which would undo what another entry did to the same base.
-    if entries and Snapshot in map(type, keepers) and any(_keepers([x]) != keepers for x in entries):
+    if entries and Snapshot in map(type, owners) and any(_owners([x]) != owners for x in entries):
         return _entry_by_entry(op, args, kwargs)
-    if len(keepers) == 1:
-        with keepers[0].writing(*args, *kwargs.values()):
+    if len(owners) == 1:
+        with owners[0].writing(*args, *kwargs.values()):
             return _consented(op, args, kwargs)
     with ExitStack() as stack:
-        for keeper in keepers:
-            stack.enter_context(keeper.writing(*args, *kwargs.values()))
+        for owner in owners:
+            stack.enter_context(owner.writing(*args, *kwargs.values()))
         return _consented(op, args, kwargs)
 
 
-def _keepers(args: Args, kwargs: Kwargs | None = None) -> list[Any]:
+def _owners(args: Args, kwargs: Kwargs | None = None) -> list[Any]:
     """In the order of their first operands, which is the same on every rank."""
     found: list[Any] = []
     for x in (*args, *kwargs.values()) if kwargs else args:
         if type(x) is DTensor:
-            if (keeper := x._keeper) is not None and keeper not in found:
-                found.append(keeper)
+            if (owner := x._owner) is not None and owner not in found:
+                found.append(owner)
         elif type(x) not in _FLAT and isinstance(x, (list, tuple)):
-            found += [keeper for keeper in _keepers(x) if keeper not in found]
+            found += [owner for owner in _owners(x) if owner not in found]
     return found
 
 
 def _consented(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.handler is None:
         return planned(op, args, kwargs, True)
-    if getattr(op.handler, "takes_kept", False):
+    if getattr(op.handler, "takes_owned", False):
         return op.handler(op.func, *args, **kwargs)
     return on_twins(op, args, kwargs, handled)
 
@@ -267,31 +267,31 @@ def _entry_by_entry(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs], Any] = planned) -> Any:
-    """Runs a call on twins of its kept operands, which have no keeper. Results that alias one inherit its keeper."""
+    """Runs a call on twins of its owned operands, which have no owner. Results that alias one inherit its owner."""
     pairs: dict[int, tuple[DTensor, DTensor]] = {}
 
-    def unkept(x: Any) -> Any:
-        if type(x) is not DTensor or x._keeper is None:
+    def unowned(x: Any) -> Any:
+        if type(x) is not DTensor or x._owner is None:
             return x
         return (pairs.get(id(x)) or pairs.setdefault(id(x), (x, twin(x))))[1]
 
-    result = run(op, map_tensors(unkept, args), map_tensors(unkept, kwargs))
+    result = run(op, map_tensors(unowned, args), map_tensors(unowned, kwargs))
     for x, other in pairs.values():
         if other.sharding is not x.sharding:
             raise RuntimeError(f"{op.name} would change the shape of {x!r}, which shares its memory. Clone it first.")
     originals = {id(other): x for x, other in pairs.values()}
-    return _with_keepers(map_tensors(lambda y: originals.get(id(y), y), result), list(originals.values()))
+    return _with_owners(map_tensors(lambda y: originals.get(id(y), y), result), list(originals.values()))
 
 
-def _with_keepers(result: Any, operands: Args) -> Any:
-    """Gives each DTensor in `result` the keeper of any operand that it aliases."""
+def _with_owners(result: Any, operands: Args) -> Any:
+    """Gives each DTensor in `result` the owner of any operand that it aliases."""
     for y in (result,) if type(result) is DTensor else tensors_in([result], {}):
-        while type(y) is DTensor and type(y._keeper) is Snapshot:
-            y = y._keeper.base
-        for x in operands if type(y) is DTensor and y._keeper is None else ():
-            if type(x) is DTensor and x._keeper is not None and is_alias(y._local, x._local):
+        while type(y) is DTensor and type(y._owner) is Snapshot:
+            y = y._owner.base
+        for x in operands if type(y) is DTensor and y._owner is None else ():
+            if type(x) is DTensor and x._owner is not None and is_alias(y._local, x._local):
                 x._aliases = weakref.WeakValueDictionary() if x._aliases is None else x._aliases
-                y._keeper, y._aliases, x._aliases[id(y)] = x._keeper, x._aliases, y
+                y._owner, y._aliases, x._aliases[id(y)] = x._owner, x._aliases, y
     return result
 
 
@@ -299,9 +299,9 @@ def twin(x: DTensor) -> DTensor:
     return wrap(x._local, x.sharding, x._strides)
 
 
-def takes_kept(handler: Any) -> Any:
-    """Marks a handler that is given kept tensors as they are. It returns no aliases, and calls nothing on them."""
-    handler.takes_kept = True
+def takes_owned(handler: Any) -> Any:
+    """Marks a handler that is given owned tensors as they are. It returns no aliases, and calls nothing on them."""
+    handler.takes_owned = True
     return handler
 
 

@@ -20,7 +20,7 @@ from shardmesh._torch.tensor import is_alias
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate
 from shardmesh.tensor import dcp
 from shardmesh.tensor.checksum import watch_gradient
-from shardmesh.tensor.keeper import Keeper
+from shardmesh.tensor.owner import MemoryOwner
 from shardmesh.tensor.partials import enter_partial, leave_partial
 from shardmesh.tensor.routes import Route, route, share
 from shardmesh.tensor.shards import layout_of_shards
@@ -29,11 +29,11 @@ from shardmesh.tensor.show import show
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The attributes that make up a DTensor. All others are the user's.
-STATE = frozenset({"_local", "sharding", "_keeper", "_strides", "_gradient", "_aliases", "_plain_class"})
+STATE = frozenset({"_local", "sharding", "_owner", "_strides", "_gradient", "_aliases", "_plain_class"})
 
 
 def _intercepted(method: F) -> F:
-    """Lets a keeper take over a method. For a plain tensor in the DTensor's place, the tensor is the answer."""
+    """Lets an owner take over a method. For a plain tensor in the DTensor's place, the tensor is the answer."""
 
     def func(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return getattr(x, method.__name__)(*args, **kwargs) if isinstance(x, DTensor) else x
@@ -42,7 +42,7 @@ def _intercepted(method: F) -> F:
 
     @functools.wraps(method)
     def guarded(self: DTensor, *args: Any, **kwargs: Any) -> Any:
-        result = NotImplemented if self._keeper is None else self._keeper.intercept(func, (self, *args), kwargs)
+        result = NotImplemented if self._owner is None else self._owner.intercept(func, (self, *args), kwargs)
         return method(self, *args, **kwargs) if result is NotImplemented else result
 
     return guarded  # type: ignore[return-value]
@@ -57,12 +57,12 @@ class DTensor(Tensor):
 
     _local: Tensor
     sharding: Layout
-    _keeper: Keeper | None = None
+    _owner: MemoryOwner | None = None
     # For a view, the strides that it would have in one process, or () if they are unknown.
     _strides: tuple[int, ...] | None = None
     # The last `.grad` that was handed out.
     _gradient: DTensor | None = None
-    # For a kept tensor, the live views that were taken of it.
+    # For an owned tensor, the live views that were taken of it.
     _aliases: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> DTensor:
@@ -163,7 +163,7 @@ class DTensor(Tensor):
         return f"DTensor({str(self.dtype).removeprefix('torch.')}{self.sharding}{values}{device}{grad})"
 
     def _prints_value(self) -> bool:
-        return self.ndim == 0 and self.sharding.is_replicated and not self.is_meta and self._keeper is None
+        return self.ndim == 0 and self.sharding.is_replicated and not self.is_meta and self._owner is None
 
     def __format__(self, spec: str) -> str:
         if self.ndim == 0 and (spec or self._prints_value()):
@@ -209,8 +209,8 @@ class DTensor(Tensor):
 
     @property  # type: ignore[override]
     def grad(self) -> DTensor | None:
-        if self._keeper is not None:
-            self._keeper.settle()
+        if self._owner is not None:
+            self._owner.settle()
         local, known = self._local.grad, self._gradient
         if known is None or known._local is not local:
             known = self._gradient = None if local is None else as_gradient(local, self.sharding)
@@ -218,8 +218,8 @@ class DTensor(Tensor):
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if self._keeper is not None:
-            self._keeper.settle()
+        if self._owner is not None:
+            self._owner.settle()
         fits = isinstance(value, DTensor) and value.sharding is self.sharding.gradient
         self._local.grad = None if value is None else shard_as(value, self.sharding.gradient, "grad")
         self._gradient = value if fits else None  # type: ignore[assignment]

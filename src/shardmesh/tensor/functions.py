@@ -26,7 +26,7 @@ class Unwrap(torch.autograd.Function):
 
 
 def needs_gathering(x: DTensor) -> bool:
-    """A keeper passes its tensors to a Function of its own, and feeds their gradients to the shards itself."""
+    """An owner passes its tensors to a Function of its own, and feeds their gradients to the shards itself."""
     return not is_managed(x)
 
 

@@ -87,7 +87,7 @@ class Plan:
         self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
         self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
         self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
-        # Whether it may hold on to an operand or rebind one, and so must not be given kept tensors themselves.
+        # Whether it may hold on to an operand or rebind one, and so must not be given owned tensors themselves.
         self.needs_twins = bool(self.copied) or solution.compacts or type(self) is Fallback
         # A tensor that the rule says nothing of may stand for a number, as in `topk(k)`, and so decide a length.
         self.fixed = bool(self.results) or all(x in solution.targets or x.shape.numel() != 1 for x in operands)
@@ -191,10 +191,10 @@ class ViewPlan(Plan):
             elif result is source and self.results[0] is x.sharding:
                 return x
             return wrap(result, self.results[0], outcome[0])
-        keeper = Snapshot(x, source, self.targets[self.operands[0]]) if copied and not copies else None
+        owner = Snapshot(x, source, self.targets[self.operands[0]]) if copied and not copies else None
         views = tuple(map(wrap, [result] if single else result, self.results, outcome))
         for view in views:
-            view._keeper = keeper
+            view._owner = owner
         return views[0] if single else views
 
     def predict(self, x: DTensor, strides: tuple[int, ...] | None) -> tuple[list[Any], bool | None]:
@@ -240,7 +240,7 @@ class Fallback(Plan):
             if base is not None and base in self.copied:
                 if base not in snapshots:
                     snapshots[base] = Snapshot(get(args, kwargs, base.slot), wholes[base], self.targets[base])
-                wrapped._keeper = snapshots[base]
+                wrapped._owner = snapshots[base]
             return wrapped
 
         return map_tensors(replicate, result)

@@ -31,7 +31,7 @@ class Op:
         handler: Takes the function and its real arguments, on every call.
         exact: Whether the rule looks at numbers and dtypes, which then belong in the cache key.
             The dtype of a partial operand always does.
-        is_fact: Whether the handler reads no values itself, so that no keeper need hear of the call.
+        is_fact: Whether the handler reads no values itself, so that no owner need hear of the call.
         writes: Picks the arguments that a call changes, where its name does not tell.
     """
 
@@ -110,7 +110,7 @@ def handler(names: Any, writes: Written | None = None) -> Callable[[F], F]:
 
 
 def fact(names: Any) -> Callable[[F], F]:
-    """Registers a handler that keepers do not hear of."""
+    """Registers a handler that owners do not hear of."""
     return _registering("handler", names, is_fact=True)
 
 

@@ -1,6 +1,6 @@
 """Views that cannot alias their base, such as one row of a row-sharded matrix.
 
-Such a view aliases a gathered copy instead, and its keeper holds the copy and the base in step: a write to the
+Such a view aliases a gathered copy instead, and its owner holds the copy and the base in step: a write to the
 view goes back to the shards, and a write to the base is fetched before the view's next use.
 """
 
@@ -38,12 +38,12 @@ def note_writes(tensors: Iterable[Tensor]) -> None:
 
 
 def is_managed(x: DTensor) -> bool:
-    """Whether `x` has a keeper that owns its memory."""
-    return x._keeper is not None and type(x._keeper) is not Snapshot
+    """Whether `x` has an owner that owns its memory."""
+    return x._owner is not None and type(x._owner) is not Snapshot
 
 
 class Snapshot:
-    """The keeper of views of `copy`, which is `base` under another layout."""
+    """The owner of views of `copy`, which is `base` under another layout."""
 
     def __init__(self, base: DTensor, copy: Tensor, layout: Layout) -> None:
         self.base, self._copy, self._layout = base, copy, layout
@@ -56,8 +56,8 @@ class Snapshot:
         return self._writes.count, version(self.base._local)
 
     def intercept(self, *call: Any) -> Any:
-        if isinstance(self.base._keeper, Snapshot):
-            self.base._keeper.intercept()
+        if isinstance(self.base._owner, Snapshot):
+            self.base._owner.intercept()
         if self._seen != self._state():
             with torch.inference_mode(self._copy.is_inference()), torch.set_grad_enabled(self._tracked):
                 self._copy.copy_(shard_as(self.base.clone(), self._layout, "view"))

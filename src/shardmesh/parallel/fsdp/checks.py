@@ -30,7 +30,7 @@ def check_model(model: nn.Module, mesh: DeviceMesh) -> None:
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"The parameter {name!r} has no shape yet. Run one forward before sharding a lazy module.")
         if isinstance(parameter, DTensor):
-            if parameter._keeper is not None:
+            if parameter._owner is not None:
                 raise ValueError(
                     f"The parameter {name!r} is sharded by FSDP already. Apply FSDP once, to the whole model; "
                     "FSDPConfig(units=...) chooses what gathers together."

@@ -1,4 +1,4 @@
-"""The keeper of FSDP's parameters: what happens when one is used by name, outside the unit that gathers it."""
+"""The owner of FSDP's parameters: what happens when one is used by name, outside the unit that gathers it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -124,5 +124,5 @@ def take_stray_gradient(parameter: Any, gradient: Tensor) -> None:
 
     This finds the guard through the parameter: a hook that held it would keep the model from ever being freed.
     """
-    guard = parameter._keeper
+    guard = parameter._owner
     guard.take_gradient(guard.weight_of[id(parameter)], gradient)

@@ -25,7 +25,7 @@ from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.memory import carve
 from shardmesh.parallel.fsdp.rounds import Phase
 from shardmesh.parallel.fsdp.weights import Weight
-from shardmesh.tensor import Keeper, become
+from shardmesh.tensor import MemoryOwner, become
 
 
 class Storage:
@@ -37,7 +37,7 @@ class Storage:
         self._writing = self._joining = False
         self._versions: int | None = None  # their sum when all ranks last met; None right after a seen write
 
-    def place(self, weights: Sequence[Weight], device: torch.device, keeper: Keeper) -> None:
+    def place(self, weights: Sequence[Weight], device: torch.device, owner: MemoryOwner) -> None:
         """Shards these parameters in place, from the first rank's values. One without memory starts as zeros."""
         home = torch.device("cpu") if self._config.offload and device.type != "meta" else device
         split = [weight for weight in weights if weight.plan.rows is not None]
@@ -64,7 +64,7 @@ class Storage:
                 if not weight.local.is_meta:
                     local.copy_(self._first_ranks_part(weight))
             become(weight.parameter, local, weight.layout)
-            weight.parameter._keeper = keeper  # type: ignore[attr-defined]
+            weight.parameter._owner = owner  # type: ignore[attr-defined]
         self._groups.everyone.barrier(label="FSDP sharding")
 
     def restore(self, weights: Sequence[Weight]) -> None:

@@ -62,7 +62,7 @@ class Weight:
 
     def unshard(self, parameter: Any, whole: Tensor) -> None:
         """Makes the parameter, or a copy of it, what it was before FSDP, with this value."""
-        parameter._keeper = None
+        parameter._owner = None
         if self.inner is None:
             unbecome(parameter, whole)
         else:

@@ -84,7 +84,7 @@ class Forward(StandIn):
 
     def is_local(self, x: Any) -> bool:
         """Whether `x` is a DTensor whose shard can be used as it is. One that FSDP has yet to gather is not."""
-        return type(x) is DTensor and x.sharding.mesh is self.mesh and x._keeper is None
+        return type(x) is DTensor and x.sharding.mesh is self.mesh and x._owner is None
 
     def whole(self, x: Any) -> Any:
         if self.is_local(x):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardmesh._torch.tensor import FOREACH, FUSED_OPTIMIZERS, UNSCALE_GRADIENTS
 from shardmesh.layout import DeviceMesh, Layout
-from shardmesh.tensor.dispatch import on_twins, takes_kept
+from shardmesh.tensor.dispatch import on_twins, takes_owned
 from shardmesh.tensor.dtensor import DTensor, shards_of, wrap
 from shardmesh.tensor.registry import OPS, handler, rule
 from shardmesh.tensor.rules.across import widened
@@ -58,14 +58,14 @@ def _is_constant(x: Any) -> bool:
 
 @handler(_ELEMENTWISE)
 @handler(FUSED_OPTIMIZERS, writes=lambda args, kwargs: [value for value in args if _is_list(value)])
-@takes_kept
+@takes_owned
 def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     op, values = OPS[func], (*args, *kwargs.values())
     lists = [value for value in values if _is_list(value)]
     layouts = _layouts(lists[0])
     odd = _misfits(lists, layouts)
     shared = [value for value in values if isinstance(value, Tensor)]
-    if any(x.requires_grad or (type(x) is DTensor and x._keeper is not None) for x in shared):
+    if any(x.requires_grad or (type(x) is DTensor and x._owner is not None) for x in shared):
         odd = set(range(len(layouts)))
 
     def arguments(of_list: Any, of_other: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -116,7 +116,7 @@ def reshape_in_place(func: Any, x: DTensor, *args: Any, **kwargs: Any) -> DTenso
         )
     view = planned(OPS[getattr(Tensor, func.__name__[:-1])], (twin(x), *args), kwargs)
     rebind(x, view._local, view.sharding)
-    x._strides, x._keeper = view._strides, view._keeper
+    x._strides, x._owner = view._strides, view._owner
     return x
 
 
@@ -153,7 +153,7 @@ def set_data(func: Any, x: DTensor, value: Tensor) -> None:
         return _overwrite(x, value)
     if type(value) is DTensor:
         layout = value.sharding.gradient
-        local = shard_as(value if value._keeper is None else value.clone(), layout, "data")
+        local = shard_as(value if value._owner is None else value.clone(), layout, "data")
     else:
         layout = layout if value.shape == x.shape else Layout.whole(x.mesh, value.shape)
         local = shard_as(value, layout, "data")
@@ -161,25 +161,25 @@ def set_data(func: Any, x: DTensor, value: Tensor) -> None:
     grad = x.grad if layout is not x.sharding and x.is_leaf else None
     x._local.data = local
     rebind(x, x._local, layout)
-    x._keeper = None
+    x._owner = None
     if grad is not None:
         x.grad = grad.to(x.dtype) if grad.shape == x.shape else None
 
 
 def _overwrite(x: DTensor, value: Tensor) -> None:
-    """A kept tensor cannot leave its memory, so the values come to it, and its old aliases leave with the old ones."""
+    """An owned tensor cannot leave its memory. The values come to it, and its old aliases leave with the old ones."""
     if (value.shape, value.dtype, value.device) != (x.shape, x.dtype, x.device):
         raise RuntimeError(
-            f"Cannot assign {value.dtype}{list(value.shape)} on {value.device} to .data of {x!r}, whose memory FSDP "
-            "manages. Convert, move or resize the model before sharding it, or after close()."
+            f"Cannot assign {value.dtype}{list(value.shape)} on {value.device} to .data of {x!r}, which belongs to a "
+            "sharded model. Convert, move or resize the model before sharding it, or after sm.unshard."
         )
     if type(value) is DTensor and is_alias(value._local, x._local):
         if value.sharding is x.sharding and value.stride() == x.stride():
             return
         value = value.clone()
     for other in list((x._aliases or {}).values()):
-        if other is not x and other._keeper is x._keeper:
+        if other is not x and other._owner is x._owner:
             rebind(other, other._local.clone(), other.sharding)
-            other._keeper = None
+            other._owner = None
     with torch.no_grad():
         x.copy_(value if type(value) is DTensor else wrap(value, x.sharding.replicated))

@@ -7,20 +7,20 @@ from typing import Any, Protocol
 import torch
 
 
-class Keeper(Protocol):
-    """Guards the DTensors whose `_keeper` it is. Every result that aliases one of them inherits it."""
+class MemoryOwner(Protocol):
+    """Guards the DTensors whose `_owner` it is. Every result that aliases one of them inherits it."""
 
     def intercept(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs before any call that uses a kept tensor's values. Returns its result, or NotImplemented to go on.
+        """Runs before any call that uses an owned tensor's values. Returns its result, or NotImplemented to go on.
 
         `func` also accepts plain tensors in place of the kept ones.
         """
 
     def writing(self, *arguments: Any) -> AbstractContextManager[Any]:
-        """Encloses a call that writes kept tensors: once for the call, and on every rank, empty shards too."""
+        """Encloses a call that writes owned tensors: once for the call, and on every rank, empty shards too."""
 
     def settle(self) -> None:
-        """Runs before `.grad` of a kept tensor is read or set."""
+        """Runs before `.grad` of an owned tensor is read or set."""
 
     def allocate(self, device: torch.device) -> None:
-        """Gives memory to kept tensors that are on the meta device."""
+        """Gives memory to owned tensors that are on the meta device."""

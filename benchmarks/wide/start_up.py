@@ -48,12 +48,9 @@ def start_up() -> Iterator[tuple[str, float, float]]:
             **{name: partial(python, str(script), name) for name in ("spawn", "their spawn")},
             **{name: partial(python, *torchrun, str(script), name) for name in ("torchrun", "their torchrun")},
             "cold": partial(python, str(script), "spawn", cache="{empty}"),
-            # Nothing can be made under a file, so this caches where a read-only install with no home folder does.
-            "read-only": partial(python, str(script), "spawn", cache=str(script)),
         }
         seconds = interleave(runs, rounds=5, warmup=0)
     yield "import", seconds["import"], seconds["their import"]
     yield "starting 2 ranks", seconds["spawn"], seconds["their spawn"]
     yield "starting 2 ranks with torchrun", seconds["torchrun"], seconds["their torchrun"]
     yield "starting 2 ranks, empty cache", seconds["cold"], seconds["their spawn"]
-    yield "starting 2 ranks, read-only install", seconds["read-only"], seconds["their spawn"]

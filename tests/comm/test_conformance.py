@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import shardmesh as sm
+from shardmesh.comm import channel
 
 BACKENDS = ["simulated", "shm", "gloo"]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -19,15 +21,35 @@ SHAPES = [(), (0,), (1,), (7,), (3, 0, 2), (5, 7, 3), (70_001,)]
 
 
 def conformance(fn):
-    """Makes a test that runs `fn(world)` on each transport, with 1 to 4 ranks."""
+    """Makes a test that runs `fn(world)` on each transport, with 1 to 4 ranks.
+
+    Shared memory runs it twice, so that repeated calls take their shortcuts, and once more with shortcuts off.
+    """
 
     @pytest.mark.parametrize("size", [1, 2, 3, 4])
-    @pytest.mark.parametrize("backend", BACKENDS)
+    @pytest.mark.parametrize("backend", [*BACKENDS, "shm, no shortcuts"])
     def test(ranks, backend, size):
-        ranks(fn, size, backend=backend)
+        if backend == "shm":
+            ranks(with_shortcuts, size, fn, backend="shm")
+        elif backend == "shm, no shortcuts":
+            ranks(without_shortcuts, size, fn, backend="shm")
+        else:
+            ranks(fn, size, backend=backend)
 
     test.__doc__ = fn.__doc__
     return test
+
+
+def with_shortcuts(world, fn):
+    assert world._channel.shortcuts or world.size == 1
+    fn(world)
+    fn(world)
+
+
+def without_shortcuts(world, fn):
+    with mock.patch.object(channel, "shortcuts_for", return_value=None), world.duplicate("world") as group:
+        assert group._channel.shortcuts is None
+        fn(group)
 
 
 def data(rank, shape, dtype=torch.float32):

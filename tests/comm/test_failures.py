@@ -1,6 +1,5 @@
 """Whatever goes wrong, every rank gets a prompt error that says what and who."""
 
-import _thread
 import asyncio
 import os
 import signal
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 import shardmesh as sm
-from shardmesh.comm.transports.shm import deadlocks
 
 BACKENDS = ["simulated", "shm", "gloo"]
 PROCESSES = ["shm", "gloo"]
@@ -293,25 +291,6 @@ def test_a_rank_with_a_thread_that_could_still_call_is_not_deadlocked(ranks):
         return str(caught.value).splitlines()[2]
 
     assert ranks(run, 2, backend="shm") == ['  rank 1  barrier  on group "two"', '  rank 0  barrier  on group "one"']
-
-
-def test_no_thread_of_the_program_is_taken_for_a_bystander(ranks):
-    def run(world):
-        def evaluate_with_tqdm():
-            started.release()
-            go.acquire()
-
-        started, go, own, found = threading.Semaphore(0), threading.Semaphore(0), [threading.get_ident()], []
-        for start in (lambda fn: _thread.start_new_thread(fn, ()), lambda fn: threading.Thread(target=fn).start()):
-            while deadlocks._could_call(own):
-                time.sleep(0.01)
-            start(evaluate_with_tqdm)
-            started.acquire()
-            found.append(deadlocks._could_call(own))
-            go.release()
-        return found
-
-    assert ranks(run, 2, backend="shm") == [[True, True]] * 2
 
 
 def test_simulated_ranks_that_poll_a_deadlock_time_out(ranks):

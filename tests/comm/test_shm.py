@@ -1,9 +1,7 @@
 """What is particular to shared memory: shortcuts, views, limits, and the machine around it."""
 
 import ctypes
-import errno
 import gc
-import io
 import os
 import platform
 import random
@@ -11,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -23,7 +22,8 @@ import shardmesh as sm
 from benchmarks import stress
 from shardmesh.comm.channel import Channel
 from shardmesh.comm.pages import use_huge_pages
-from shardmesh.comm.transports.shm import binding, cache, deadlocks, kernels, loader
+from shardmesh.comm.transports import shm
+from shardmesh.comm.transports.shm import deadlocks, shortcuts
 from tests.comm.test_conformance import data, everyone, same
 
 
@@ -41,31 +41,38 @@ def test_half_precision_accumulates_in_float32(ranks, backend):
     ranks(run, 4, backend=backend)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors all convert float16")
-@pytest.mark.parametrize("op", ["sum", "product"])
-def test_float16_on_a_processor_without_f16c(op, monkeypatch):
-    for name, value in {"_CPU": "x86-64", "_FEATURES": "", "cached": lambda name, make: make()}.items():
-        monkeypatch.setattr(loader, name, value)
-    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(kernels.kernel.__wrapped__(torch.float16, sm.ReduceOp(op)))
-    every = torch.arange(2**16 + 3).short().view(torch.float16)
+FLOAT16 = """
+import ctypes, torch, shardmesh as sm
+from shardmesh.comm.transports.shm import kernels
+assert not kernels._CONVERTS_FLOAT16
+every = torch.arange(2**16 + 3).short().view(torch.float16)
+for op, reference in {"sum": torch.add, "product": torch.mul}.items():
+    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(kernels.kernel(torch.float16, sm.ReduceOp(op)))
     for other in (every.roll(1), every.roll(1024), every[torch.randperm(len(every))], torch.ones_like(every)):
         out, sources = torch.empty_like(every), torch.tensor([every.data_ptr(), other.data_ptr()])
         kernel(out.data_ptr(), 0, sources.data_ptr(), 2, out.nbytes)
-        expected = (torch.add if op == "sum" else torch.mul)(every.float(), other.float()).half()
+        expected = reference(every.float(), other.float()).half()
         assert ((out.view(torch.int16) == expected.view(torch.int16)) | (out.isnan() & expected.isnan())).all()
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors all convert float16")
+def test_float16_on_a_processor_without_f16c(tmp_path):
+    env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", FLOAT16], env=env, check=True)
 
 
 def test_a_group_may_be_freed_while_its_reports_are_read(ranks):
     def run(world):
-        groups, unseal = [world.duplicate(name) for name in "ab"], deadlocks.unseal
+        groups, read = [world.duplicate(name) for name in "ab"], deadlocks._read
 
-        def free_and_unseal(place):
+        def free_and_read(place):
             while groups:
                 groups.pop().close()
                 gc.collect()
-            return unseal(place)
+            return read(place)
 
-        with mock.patch.object(deadlocks, "unseal", free_and_unseal):
+        with mock.patch.object(deadlocks, "_read", free_and_read):
             while world.rank == 0 and not world.try_barrier(0.05):
                 if not groups:
                     world.send(torch.ones(1), 1)
@@ -129,14 +136,61 @@ def test_shortcuts_tell_calls_apart(ranks):
     ranks(run, 2, backend="shm")
 
 
-def test_shortcuts_step_aside_for_another_build_of_pytorch(monkeypatch):
-    assert binding._tensor_reader()
-    with monkeypatch.context() as patch:
-        patch.setattr(binding, "NDIM_AND_DTYPE", binding.DEVICE)
-        assert not binding._tensor_reader()
-    for stranger in (None, 1234, torch.ones(1).__dlpack__()):
-        monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", stranger)
-        assert not binding._tensor_reader()
+def test_shortcuts_leak_no_reference_on_any_path(ranks):
+    """Compiled code counts references by hand: when it serves a call, declines it, or ends it with an error."""
+
+    def run(world):
+        group, x, base, label = world.duplicate("leaks"), torch.ones(3), torch.ones(8), f"step {world.size}"
+        weight, negated, unhashable = torch.nn.Parameter(torch.ones(3)), torch._neg_view(torch.ones(3)), ["sum"]
+        watched = [x, base, label, weight, negated, unhashable, group._channel.shortcuts._known]
+
+        def calls():
+            results = [group.all_reduce(item, label=label) for item in (x, weight, negated)]
+            results.append(group.all_reduce(x, label=label, async_op=True).wait())
+            results += [group.all_gather(part, out=base[:6]) for part in (x, base[1:4])]  # The second overlaps.
+            with pytest.raises((TypeError, ValueError)):
+                group.all_reduce(x, unhashable)
+            return list(map(weakref.ref, results))
+
+        def counts():
+            gc.collect()
+            return list(map(sys.getrefcount, watched))
+
+        calls()
+        before, singletons = counts(), [sys.getrefcount(item) for item in (None, True, False)]
+        results = [result for _ in range(200) for result in calls()]
+        assert counts() == before and not any(result() is not None for result in results)
+        assert all(abs(sys.getrefcount(item) - then) < 100 for item, then in zip((None, True, False), singletons))
+        with pytest.raises(sm.RankMismatchError):
+            group.all_reduce(x, label=label) if world.rank else group.all_gather(x, out=base[:6])
+        left = [weakref.ref(item) for item in (x, base, group._channel)]
+        group = x = base = watched = None
+        gc.collect()
+        assert [item() is None for item in left] == [True] * 3
+
+    ranks(run, 2, backend="shm")
+
+
+def test_a_shortcut_leaves_autograd_to_the_ordinary_way(ranks):
+    def run(world):
+        x = torch.ones(3)
+        world.all_reduce(x)
+        with mock.patch.object(Channel, "plan", autospec=True, side_effect=Channel.plan) as plan:
+            with torch.no_grad():
+                world.all_reduce(x.requires_grad_())
+            assert plan.call_count == 0
+            for _ in range(3):
+                plan.reset_mock()
+                world.all_reduce(x)
+                assert plan.call_count
+
+    ranks(run, 2, backend="shm")
+
+
+def test_shortcuts_step_aside_for_a_pytorch_without_dlpacks_c_interface(monkeypatch):
+    assert shortcuts._tensor_reader()
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    assert not shortcuts._tensor_reader()
 
 
 def test_a_repeated_call_treats_autograd_as_the_first_did(ranks):
@@ -147,7 +201,8 @@ def test_a_repeated_call_treats_autograd_as_the_first_did(ranks):
         for _ in range(3):
             weight = torch.nn.Parameter(torch.ones(3))
             loss = weight.square().sum()
-            assert not world.all_reduce(weight).requires_grad
+            with torch.no_grad():
+                assert not world.all_reduce(weight).requires_grad
             assert type(world.all_reduce(torch.ones(3).as_subclass(Marked))) is Marked
             assert world.all_reduce_(weight) is weight
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -162,7 +217,7 @@ def test_a_repeated_call_treats_autograd_as_the_first_did(ranks):
 
 def test_messages_overflow_their_ring_and_give_the_memory_back(ranks):
     def run(world):
-        sizes, descriptor = random.Random(0), world._channel.host._segment.descriptor
+        sizes, descriptor = random.Random(0), world._channel.host.segment.descriptor
         source = torch.randint(256, (2**23,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         for wait in (True, False) * 3:
             parts = [source[start:][: sizes.choice([1, 4097, 2**19 - 512, 2**19, 3_000_001])] for start in range(12)]
@@ -318,49 +373,24 @@ def test_a_rank_that_others_may_not_inspect():
     assert sm.spawn(run, 3, backend="shm") == [("shm", True)] * 3
 
 
-def test_the_cache_makes_a_file_once_and_trusts_no_damaged_or_foreign_one(tmp_path, monkeypatch):
-    versions = iter([b"first", b"second", b"third", b"fourth", b"fifth"])
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache.tempfile, "tempdir", str(tmp_path))
-    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"first"] * 2
-    os.truncate(kept := tmp_path / "shardmesh" / "code", 18)
-    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"second"] * 2
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(kept))  # No folder can be made under a file.
-    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"third"] * 2
-    (tmp_path / f"shardmesh-{os.geteuid()}").chmod(0o777)
-    assert [cache.cached("code", versions.__next__) for _ in range(2)] == [b"fourth", b"fifth"]
+def test_a_rank_that_compiles_for_long_makes_no_peer_time_out(ranks):
+    def run(world):
+        group = world.duplicate("impatient")
+        object.__setattr__(group.config, "timeout", 1)
+        with ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(time.sleep, 2 * world.rank)
+            with mock.patch.object(shm, "_start_loading", lambda: loading):
+                return group.duplicate("compiling").all_reduce(torch.ones(1)).item()
 
-
-def test_a_full_disk_does_not_make_every_job_compile(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path / "full", tmp_path / "roomy"])
-
-    class Full(io.FileIO):
-        def write(self, data):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(
-        cache, "open", lambda path, mode: (Full if path.parent.name == "full" else open)(path, mode), raising=False
-    )
-    make = mock.Mock(return_value=b"code")
-    assert [cache.cached("code", make) for _ in range(3)] == [b"code"] * 3 and make.call_count == 1
-
-
-def test_a_job_that_is_stopped_while_it_compiles_holds_up_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_folders", lambda: [tmp_path])
-    monkeypatch.setattr(cache, "_PATIENCE", 0.05)
-    holder = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(); sys.stdin.read()"
-    command = [sys.executable, "-uc", holder, tmp_path / "code"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
-        other.stdout.readline()
-        assert cache.cached("code", lambda: b"code") == b"code" and not (tmp_path / "code").read_bytes()
+    assert ranks(run, 2, backend="shm") == [2, 2]
 
 
 LOCKED_DOWN = """
 mount -t tmpfs -o size=64k tmpfs /dev/shm && mount --bind -o ro "$1" "$1" && mount -t tmpfs -o ro tmpfs "$2" || exit 77
-NUMBA_CACHE_DIR="$2" TMPDIR=/dev/shm NUMBA_DISABLE_JIT=1 exec "$0" -c '
+NUMBA_CACHE_DIR="$2" XDG_CACHE_HOME="$2" TMPDIR=/dev/shm NUMBA_DISABLE_JIT=1 exec "$0" -c '
 import os, torch, shardmesh as sm
 assert sm.spawn(lambda world: world.all_reduce(torch.ones(2**24)).min().item(), 2, backend="shm") == [2, 2]
-assert os.listdir("/dev/shm") == ["shardmesh-0"]'
+assert not os.listdir("/dev/shm")'
 """
 
 

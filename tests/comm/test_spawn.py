@@ -71,7 +71,7 @@ def test_a_rank_ends_as_a_program_does_and_loads_only_what_it_uses(tmp_path):
         os.forgotten.write("kept")
         atexit.register((tmp_path / f"handler {world.rank}").write_text, "kept")
         assert sm.world().all_reduce(torch.ones(1)) == 2 and gc.isenabled()
-        return {"numba", "shardmesh.tensor"} & set(sys.modules)
+        return {"shardmesh.tensor"} & set(sys.modules)
 
     assert sm.spawn(run, 2) == [set(), set()]
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"] * 4

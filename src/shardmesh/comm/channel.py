@@ -25,6 +25,7 @@ from shardmesh.comm.plans import Plan
 from shardmesh.comm.runtime import Event, RankLocal, current
 from shardmesh.comm.streams import CommunicationStream
 from shardmesh.comm.transports.base import Members, Transport
+from shardmesh.comm.transports.shm import shortcuts_for
 from shardmesh.comm.transports.staged import Staged
 from shardmesh.errors import CommunicationError
 
@@ -45,6 +46,7 @@ class Channel:
     """One member's end of a group."""
 
     def __init__(self, members: Members, requested: str | None) -> None:
+        members = dataclasses.replace(members, users=weakref.WeakSet([threading.current_thread()]))
         host = registry.connect(members, requested)
         assert host is not None
         self.host, self.pid = host, os.getpid()
@@ -65,6 +67,7 @@ class Channel:
         self._children = 0
         self._failing = threading.RLock()
         self._observers = reports.observers.get()
+        self.shortcuts = shortcuts_for(host, self.order, self.collective, self.guard)
         channels.get().add(self)
         if members.config.log:
             reports.start_logging()
@@ -144,6 +147,7 @@ class Channel:
 
     def prepared(self, fn: Callable[[], T], name: str, label: str) -> Callable[[], T]:
         """`fn`, made ready to run as an operation."""
+        self.members.users.add(threading.current_thread())
         fn = partial(_untransformed, fn) if in_transform() else fn
         return reports.follow(fn, name, label) if self._observers else fn
 
@@ -206,30 +210,31 @@ class Channel:
     def _remember(self, key: Any, value: T) -> T:
         if len(self._plans) >= _CACHED_PLANS:
             self._plans.clear()
-            self.host.shortcuts.clear()
         self._plans[key] = value
         return value
 
     def execute(
         self, plan: Plan, inputs: Sequence[Tensor], out: list[Tensor] | None = None, signature: Any = None
     ) -> list[Tensor]:
-        """Carries out a plan, in the group's order. The transport may learn a shortcut for `signature`."""
+        """Carries out a plan, in the group's order. A shortcut may be learned for `signature`."""
         host, outputs = self.host, out or list(map(fresh, inputs, plan.shapes))
         if not inputs or inputs[0].is_meta:
             self.perform(plan.call, host.barrier, plan.call)
         elif host.takes_views and inputs[0].is_cpu and packing.needs_no_copy(plan, host.rank, inputs, out):
             self.perform(plan.call, host.carry_out, plan, inputs, outputs)
-            if signature and not self.members.config.log and not self._observers:
-                if len(host.shortcuts) >= _CACHED_PLANS:
-                    host.shortcuts.clear()
-                host.learn(signature, plan, inputs[0], outputs[0])
+            if signature and self.shortcuts and not self.members.config.log and not self._observers:
+                self.shortcuts.learn(signature, plan, inputs[0], outputs[0])
                 if self._observers or self.error:  # Another thread came in between.
-                    host.shortcuts.clear()
+                    self.forget_shortcuts()
         else:
             self._execute_packed(plan, inputs, outputs, new=not out)
         if out:
             bump_versions(out)
         return outputs
+
+    def forget_shortcuts(self) -> None:
+        if self.shortcuts:
+            self.shortcuts.forget()
 
     def execute_into(self, plan: Plan, x: Tensor, out: list[Tensor] | None) -> Tensor:
         """Carries out a plan that the ranks had to work out together, so that `out` can be checked only now."""
@@ -340,7 +345,7 @@ class Channel:
             if self.error is not None:
                 return
             self.error = error or self.host.closed()
-        self.host.shortcuts.clear()
+        self.forget_shortcuts()
         for transport in (*self._devices.values(), self.host):
             transport.close(error)
 
@@ -383,7 +388,7 @@ def _disown() -> None:
     """A forked child inherits the mappings and sockets, but is no rank: it may neither use them nor say goodbye."""
     for channel in channels.get():
         channel.error = channel.host.closed("this process is a forked child of the rank, such as a DataLoader worker")
-        channel.host.shortcuts.clear()
+        channel.forget_shortcuts()
 
 
 if hasattr(os, "register_at_fork"):

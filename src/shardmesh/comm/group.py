@@ -56,7 +56,7 @@ class Group:
         self._collective: Callable[..., Any] = _pass_through
         if self.is_member:
             self._channel = channel = Channel(members, backend)
-            self._collective = channel.host.accelerate(channel.order, channel.collective, channel.guard)
+            self._collective = (channel.shortcuts or channel).collective
             self._mail = Mail(channel)
             self.backend = backend or channel.host.members.backend
 

@@ -17,7 +17,7 @@ def observe(observer: Callable[[Record], None], origin: Callable[[], object] | N
     active, entry = observers.get(), Observer(observer, origin)
     active.append(entry)
     for channel in list(channels.get()):
-        channel.host.shortcuts.clear()  # They skip the reporting, which is why it costs nothing at other times.
+        channel.forget_shortcuts()  # They skip the reporting, which is why it costs nothing at other times.
     try:
         yield
     finally:

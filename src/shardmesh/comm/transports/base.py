@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,6 @@ from torch import Tensor
 
 from shardmesh.comm.calls import Call, name_ranks, tabulate
 from shardmesh.comm.config import CommunicationConfig
-from shardmesh.comm.handle import Order
 from shardmesh.comm.plans import Plan
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError, PeerLostError, RankMismatchError
 
@@ -56,6 +57,7 @@ class Members:
         exchange: Takes a JSON value from each member and returns them all. Valid only while the transport is made.
         device: The device whose tensors the transport will move.
         backend: The name of the backend that is being tried.
+        users: This rank's threads that have made the group, or a call on it.
     """
 
     name: str
@@ -67,6 +69,7 @@ class Members:
     exchange: Callable[[Any], list[Any]]
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     backend: str = ""
+    users: WeakSet[threading.Thread] = dataclasses.field(default_factory=WeakSet)
 
     @property
     def size(self) -> int:
@@ -124,8 +127,6 @@ class Transport(ABC):
 
     def __init__(self, members: Members) -> None:
         self.members = members
-        self.shortcuts: dict[int, Any] = {}
-        """What `learn` has kept. The group empties it whenever calls must take the ordinary way."""
         self.rank, self.size = members.rank, members.size
         self.sequence = 0
         self.patient_until = 0.0
@@ -182,13 +183,6 @@ class Transport(ABC):
     def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
         """Runs `plan.method` on tensors that were not packed: they have any strides, and the plan's cuts."""
         raise NotImplementedError
-
-    def accelerate(self, order: Order, collective: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
-        """A stand-in for `Channel.collective` that is quicker for the calls that `learn` has seen."""
-        return collective
-
-    def learn(self, arguments: Sequence[Any], plan: Plan, x: Tensor, out: Tensor) -> None:  # noqa: B027
-        """Notes that `carry_out` has served a valid call of `Channel.collective` with these arguments."""
 
     def expired(self, started: float) -> bool:
         """Whether a wait that began at `started`, by `time.monotonic`, has lasted too long."""

@@ -7,28 +7,13 @@ before all have raised the next flag, which they do only after reading.
 A slot starts with the flag and the call's digest, so the check costs no further cache line.
 """
 
-from shardmesh.comm.transports.shm.native import (
-    SYS_FUTEX,
-    call,
-    clock_gettime,
-    compiled,
-    fence,
-    fetch_add,
-    fetch_or,
-    inline,
-    load_acquire,
-    memcpy,
-    pause,
-    sched_getcpu,
-    sched_yield,
-    scratch,
-    store_release,
-    syscall,
-    words,
-)
+from enum import IntEnum
+
+from shardmesh.comm.transports.shm import native
+from shardmesh.comm.transports.shm.native import compiled, inline, load_acquire, scratch, store_release, words
 from shardmesh.comm.transports.shm.views import transfer
 
-# The shared segment starts with the bell, a futex whose lowest bit says that someone sleeps. Then come the time until
+# The shared segment starts with a futex, whose lowest bit says that someone sleeps. Then come the time until
 # which the cores count as contested, the end of the last slow yield, and each rank's last core.
 CONTESTED_UNTIL, LAST_DELAY, CORES = 64, 72, 128
 SLOT_HEADER = 16
@@ -45,36 +30,57 @@ DIGEST, ROUNDS, CHUNK, PUTS, ROWS, HEADER_WORDS = range(6)
 OP, START, LENGTH, SOURCE, SOURCE_OFFSET, TARGET, TARGET_OFFSET, LANE, ARGUMENT, FORWARD, ROW_WORDS = range(11)
 PUT, GET, COPY, REDUCE = range(4)
 
-DONE, WAITING, MISMATCH, ABANDONED = range(4)
 
-# How to wait. A caller that holds the GIL never sleeps. A progress thread leaves the core to the computation.
-HOLDING_GIL, FOREGROUND, BACKGROUND, ASLEEP = range(4)
-_PATIENCE_NS = (50_000, 300_000, 20_000, 0)
+class Status(IntEnum):
+    """Why `run` returned."""
+
+    DONE = 0
+    WAITING = 1  # Some rank has not come yet. Run again to go on.
+    MISMATCH = 2  # The ranks' digests differ.
+    ABANDONED = 3  # The last program was interrupted, so this one did not start.
+
+
+class WaitMode(IntEnum):
+    """How to wait for other ranks: for how long to spin, and whether to sleep after that."""
+
+    HOLDING_GIL = 0  # Never sleeps.
+    FOREGROUND = 1
+    BACKGROUND = 2  # Soon leaves the core to the computation.
+    ASLEEP = 3
+
+
+_SPIN_NS = (50_000, 300_000, 20_000, 0)  # For each WaitMode.
 _YIELD_AFTER_NS = 10_000
 _SLOW_YIELD_NS, _CONTESTED_NS = 1_500_000, 20_000_000
 _NAP_NS = 50_000_000
 _FUTEX_WAIT, _FUTEX_WAKE, _CLOCK_MONOTONIC = 0, 1, 1
+_SYS_FUTEX = 202 if native.IS_X86 else 98
+
+_syscall = native.c_function("syscall", variadic_after=1)
+_sched_yield = native.c_function("sched_yield", native.I32)
+_sched_getcpu = native.c_function("sched_getcpu", native.I32)
+_clock_gettime = native.c_function("clock_gettime", native.I32)
 
 
 @inline
 def _now() -> int:
     time = scratch()
-    clock_gettime(_CLOCK_MONOTONIC, time)
+    _clock_gettime(_CLOCK_MONOTONIC, time)
     return words(time)[0] * 1_000_000_000 + words(time)[1]
 
 
 @inline
-def _ring(bell: int) -> None:
-    """Wakes the sleepers. Either this sees a sleeper's mark, or that sleeper sees what was stored before."""
-    fence()
-    if load_acquire(bell) & 1:
-        fetch_add(bell, 1)
-        syscall(SYS_FUTEX, bell, _FUTEX_WAKE, 2**31 - 1, 0, 0, 0)
+def _wake_sleepers(futex: int) -> None:
+    """Either this sees a sleeper's mark, or that sleeper sees what was stored before."""
+    native.fence()
+    if load_acquire(futex) & 1:
+        native.fetch_add(futex, 1)
+        _syscall(_SYS_FUTEX, futex, _FUTEX_WAKE, 2**31 - 1, 0, 0, 0)
 
 
 @inline
 def _note_core(segment: int, rank: int) -> int:
-    core = sched_getcpu()
+    core = _sched_getcpu()
     if words(segment + CORES)[rank] != core:
         words(segment + CORES)[rank] = core
     return core
@@ -90,8 +96,8 @@ def _reached(flags: int, count: int, value: int) -> bool:
 
 @inline
 def _yield(segment: int, now: int) -> None:
-    """Gives way. One slow return may be a hiccup; a second right after it shows that strangers want the cores."""
-    sched_yield()
+    """Gives way. One slow return may be a hiccup; a second right after it shows that other programs want the cores."""
+    _sched_yield()
     end, last_delay = _now(), words(segment + LAST_DELAY)
     if end - now > _SLOW_YIELD_NS:
         if 0 <= now - last_delay[0] < _SLOW_YIELD_NS:
@@ -101,21 +107,21 @@ def _yield(segment: int, now: int) -> None:
 
 
 @inline
-def _nap(bell: int, flags: int, count: int, value: int) -> None:
+def _nap(futex: int, flags: int, count: int, value: int) -> None:
     """Sleeps until the flags are reached, or it is time to look for lost peers and signals."""
     deadline, timeout = _now() + _NAP_NS, scratch()
     while not _reached(flags, count, value):
-        marked, left = fetch_or(bell, 1) | 1, deadline - _now()
-        fence()
+        marked, left = native.fetch_or(futex, 1) | 1, deadline - _now()
+        native.fence()
         if left <= 0 or _reached(flags, count, value):
             return
         words(timeout)[0], words(timeout)[1] = 0, left
-        syscall(SYS_FUTEX, bell, _FUTEX_WAIT, marked & 0xFFFFFFFF, timeout, 0, 0)
+        _syscall(_SYS_FUTEX, futex, _FUTEX_WAIT, marked & 0xFFFFFFFF, timeout, 0, 0)
 
 
 @inline
-def _wait(segment: int, flags: int, count: int, value: int, manner: int, first: int, core: int) -> bool:
-    """Whether the flags of `count` ranks from `first` reached `value`, within the manner's patience and one nap."""
+def _wait(segment: int, flags: int, count: int, value: int, mode: int, first: int, core: int) -> bool:
+    """Whether the flags of `count` ranks from `first` reached `value`, within the mode's spinning and one nap."""
     start = spins = 0
     while not _reached(flags, count, value):
         in_the_way = False  # Spinning is pointless while a rank that we wait for needs this very core.
@@ -126,16 +132,16 @@ def _wait(segment: int, flags: int, count: int, value: int, manner: int, first: 
         if in_the_way or spins % 32 == 0:
             now = _now()
             start = start or now
-            give_way = in_the_way or (manner != BACKGROUND and now - start > _YIELD_AFTER_NS)
-            # A yield hands a busy stranger a whole time slice. A sleeper gets the core back as soon as it is woken.
-            if now - start >= _PATIENCE_NS[manner] or (give_way and now < words(segment + CONTESTED_UNTIL)[0]):
-                if manner != HOLDING_GIL:
+            give_way = in_the_way or (mode != WaitMode.BACKGROUND and now - start > _YIELD_AFTER_NS)
+            # A yield hands another program a whole time slice. A sleeper gets the core back when it is woken.
+            if now - start >= _SPIN_NS[mode] or (give_way and now < words(segment + CONTESTED_UNTIL)[0]):
+                if mode != WaitMode.HOLDING_GIL:
                     _nap(segment, flags, count, value)
                 return _reached(flags, count, value)
             if give_way:
                 _yield(segment, now)
         else:
-            pause()
+            native.pause()
     return True
 
 
@@ -145,7 +151,7 @@ def _move(operand: int, offset: int, buffer: int, nbytes: int, into_tensor: bool
     if view:
         transfer(address, view, offset, buffer, nbytes, into_tensor)
     elif address + offset != buffer:
-        memcpy(address + offset if into_tensor else buffer, buffer if into_tensor else address + offset, nbytes)
+        native.memcpy(address + offset if into_tensor else buffer, buffer if into_tensor else address + offset, nbytes)
 
 
 @inline
@@ -189,17 +195,17 @@ def _run_rows(address: int, cursor: int, stop: int) -> None:
             result, forward = state[SPARE] if words(target)[1] else words(target)[0] + write_at, 0
             if row[FORWARD]:  # The other slot is free: all have raised this step's flag.
                 forward = state[SLOTS] + (~state[STEP] & 1) * SLOT_STRIDE + own + row[FORWARD] + begin - low
-            call(row[ARGUMENT], result, forward, state[SOURCES], state[SIZE], nbytes)
+            native.call(row[ARGUMENT], result, forward, state[SOURCES], state[SIZE], nbytes)
         _move(target, write_at, result, nbytes, True)
 
 
 @compiled
-def run(address: int, program_address: int, manner: int) -> int:
+def run(address: int, program_address: int, mode: int) -> int:
     """Starts a program, or goes on with the last one if `program_address` is 0, until it is done or must wait."""
     state = words(address)
     if program_address:
         if state[RUNNING]:
-            return ABANDONED
+            return Status.ABANDONED
         state[PROGRAM], state[ROUND], state[POSTED], state[RUNNING] = program_address, 0, 0, 1
         state[FIRST_PUT], state[FIRST_TAKE] = 0, words(program_address)[PUTS]
         state[SEQUENCE] += 1
@@ -215,32 +221,32 @@ def run(address: int, program_address: int, manner: int) -> int:
             words(flag)[1] = program[DIGEST]
             store_release(flag, state[STEP])
             state[POSTED] = 1
-        if not _wait(segment, flags, state[SIZE], state[STEP], manner, 0, core):
-            return WAITING
-        _ring(segment)
+        if not _wait(segment, flags, state[SIZE], state[STEP], mode, 0, core):
+            return Status.WAITING
+        _wake_sleepers(segment)
         # This changes nothing, but claims the next flag's cache line while nobody is looking at it.
         store_release(state[SLOTS] + (2 * state[RANK] + (~state[STEP] & 1)) * SLOT_STRIDE, state[STEP] - 1)
         for rank in range(state[SIZE]):
             if words(flags + rank * 2 * SLOT_STRIDE)[1] != program[DIGEST]:
                 state[RUNNING] = 0
-                return MISMATCH
+                return Status.MISMATCH
         _run_rows(address, FIRST_TAKE, program[ROWS])
         state[POSTED] = 0
         state[ROUND] += 1
-        manner = FOREGROUND if manner == ASLEEP else manner
+        mode = WaitMode.FOREGROUND.value if mode == WaitMode.ASLEEP else mode
     state[RUNNING] = 0
-    return DONE
+    return Status.DONE
 
 
 @compiled
-def await_word(segment: int, rank: int, peer: int, address: int, value: int, manner: int) -> int:
+def await_word(segment: int, rank: int, peer: int, address: int, value: int, mode: int) -> int:
     """Whether the word of `peer` at `address` reached `value`. If so, what was stored before it can be read."""
-    return _wait(segment, address, 1, value, manner, peer, _note_core(segment, rank))
+    return _wait(segment, address, 1, value, mode, peer, _note_core(segment, rank))
 
 
 @compiled
 def publish(segment: int, address: int, value: int) -> int:
     """Stores a word after everything that was stored before, and wakes the sleepers."""
     store_release(address, value)
-    _ring(segment)
+    _wake_sleepers(segment)
     return 0

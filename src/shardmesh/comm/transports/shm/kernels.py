@@ -1,19 +1,19 @@
-"""The reduction loops, one for each dtype and op, generated as vector code when first needed.
+"""The reduction loops, one for each dtype and op, written as LLVM vector code.
 
-Written as ordinary loops they would not be vectorised when the output is one of the inputs.
+Numba has no 16-bit floats, and would not vectorise an ordinary loop whose output is one of its inputs. All are compiled
+together at the start, so that no collective ever waits for the compiler.
 """
 
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+import numba
 import torch
 from llvmlite import ir
 
 from shardmesh.comm.calls import ReduceOp
-from shardmesh.comm.transports.shm import loader
-from shardmesh.comm.transports.shm.native import I8, I32, I64, pointer
+from shardmesh.comm.transports.shm.native import CPU_FEATURES, I8, I32, I64, IS_X86, compiled, pointer, primitive
 
 _BLOCK = 128
 """Bytes that one iteration takes from each rank."""
@@ -29,6 +29,12 @@ _STORED = {
     torch.int64: I64,
     torch.uint8: I8,
 }
+_KERNELS = [(dtype, op) for dtype in _STORED for op in ReduceOp if dtype.is_floating_point or op is not ReduceOp.AVG]
+_KERNELS += [(torch.complex64, ReduceOp.PRODUCT), (torch.complex128, ReduceOp.PRODUCT)]
+
+_FEATURES = CPU_FEATURES if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+_CONVERTS_FLOAT16 = not IS_X86 or (numba.config.ENABLE_AVX and "+f16c" in _FEATURES)
+"""Whether the processor does. If not, LLVM would call helpers that a Python process lacks."""
 
 
 @functools.cache
@@ -41,22 +47,22 @@ def kernel(dtype: torch.dtype, op: ReduceOp) -> int:
         return kernel(torch.uint8, ReduceOp.MAX if op in (ReduceOp.SUM, ReduceOp.MAX) else ReduceOp.MIN)
     if dtype.is_complex and op is not ReduceOp.PRODUCT:
         return kernel(dtype.to_real(), op)
-    name = f"{op}_{str(dtype).removeprefix('torch.')}"
-    return loader.load(name, lambda: [str(_module(name, dtype, op))])(name)
+    return _kernel_address.ctypes(_KERNELS.index((dtype, op)))
 
 
-def _splat(kind: Any, value: Any, width: int) -> Any:
+def _splat(kind: ir.Type, value: float, width: int) -> ir.Value:
     return ir.Constant(ir.VectorType(kind, width), [value] * width)
 
 
-def _widen(builder: Any, x: Any, dtype: torch.dtype) -> Any:
+def _widen(builder: ir.IRBuilder, x: ir.Value, dtype: torch.dtype) -> ir.Value:
+    """16-bit floats as float32, in which they are accumulated. Other dtypes stay as they are."""
     width = x.type.count
     floats = ir.VectorType(ir.FloatType(), width)
     if dtype is torch.bfloat16:
         return builder.bitcast(builder.shl(builder.zext(x, ir.VectorType(I32, width)), _splat(I32, 16, width)), floats)
     if dtype is not torch.float16:
         return x
-    if loader.converts_halves():
+    if _CONVERTS_FLOAT16:
         return builder.fpext(builder.bitcast(x, ir.VectorType(ir.HalfType(), width)), floats)
     word = functools.partial(_splat, I32, width=width)
     bits = builder.zext(x, ir.VectorType(I32, width))
@@ -68,21 +74,22 @@ def _widen(builder: Any, x: Any, dtype: torch.dtype) -> Any:
     return builder.bitcast(builder.or_(size, builder.shl(builder.and_(bits, word(0x8000)), word(16))), floats)
 
 
-def _round_off(builder: Any, bits: Any, count: int) -> Any:
+def _round_off(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
     """Drops the lowest `count` bits, rounding to nearest, and ties to even."""
     word = functools.partial(_splat, I32, width=bits.type.count)
     odd = builder.and_(builder.lshr(bits, word(count)), word(1))
     return builder.lshr(builder.add(builder.add(bits, word(2 ** (count - 1) - 1)), odd), word(count))
 
 
-def _narrow(builder: Any, x: Any, dtype: torch.dtype) -> Any:
+def _narrow(builder: ir.IRBuilder, x: ir.Value, dtype: torch.dtype) -> ir.Value:
+    """The inverse of `_widen`."""
     if dtype not in (torch.bfloat16, torch.float16):
         return x
     width = x.type.count
     bits, stored = builder.bitcast(x, ir.VectorType(I32, width)), ir.VectorType(_STORED[dtype], width)
     if dtype is torch.bfloat16:  # A NaN made from bfloat16 has no low bits to carry.
         return builder.trunc(_round_off(builder, bits, 16), stored)
-    if loader.converts_halves():
+    if _CONVERTS_FLOAT16:
         return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), width)), stored)
     word = functools.partial(_splat, I32, width=width)
     size = builder.and_(bits, word(0x7FFFFFFF))
@@ -95,7 +102,7 @@ def _narrow(builder: Any, x: Any, dtype: torch.dtype) -> Any:
     return builder.trunc(builder.or_(half, builder.and_(builder.lshr(bits, word(16)), word(0x8000))), stored)
 
 
-def _combine(builder: Any, a: Any, b: Any, dtype: torch.dtype, op: ReduceOp) -> Any:
+def _combine(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, dtype: torch.dtype, op: ReduceOp) -> ir.Value:
     if dtype.is_complex:
         (ar, ai), (br, bi) = ([builder.extract_element(x, I32(index)) for index in (0, 1)] for x in (a, b))
         real = builder.fsub(builder.fmul(ar, br), builder.fmul(ai, bi))
@@ -115,7 +122,7 @@ def _combine(builder: Any, a: Any, b: Any, dtype: torch.dtype, op: ReduceOp) -> 
 
 
 @contextmanager
-def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+def _loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
     before = builder.block
     test, body, end = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
@@ -130,10 +137,17 @@ def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
     builder.position_at_end(end)
 
 
-def _module(name: str, dtype: torch.dtype, op: ReduceOp) -> ir.Module:
-    function = ir.Function(ir.Module(), ir.FunctionType(I64, [I64] * 5), name)
+def _define_kernel(module: ir.Module, dtype: torch.dtype, op: ReduceOp) -> ir.Function:
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * 5), f"{op}_{dtype}")
+    function.linkage = "internal"
+    function.attributes.add("optsize")  # The loops are vectorised already, and unrolling them is slow to compile.
     builder = ir.IRBuilder(function.append_basic_block())
     target, second, sources, count, nbytes = function.args
+
+    def load(rank: ir.Value, offset: ir.Value, vector: ir.Type) -> ir.Value:
+        source = builder.load(builder.gep(pointer(builder, sources), [rank]))
+        return _widen(builder, builder.load(pointer(builder, builder.add(source, offset), vector), align=1), dtype)
+
     scalar = _STORED[dtype.to_real() if dtype.is_complex else dtype]
     done = I64(0)
     for step in [dtype.itemsize] if dtype.is_complex else [_BLOCK, dtype.itemsize]:
@@ -141,19 +155,12 @@ def _module(name: str, dtype: torch.dtype, op: ReduceOp) -> ir.Module:
         vector = ir.VectorType(scalar, width)
         stop = builder.and_(nbytes, I64(-step))
         with _loop(builder, done, stop, step) as offset:
-
-            def load(rank: Any, offset: Any = offset, vector: Any = vector) -> Any:
-                source = builder.load(builder.gep(pointer(builder, sources), [rank]))
-                return _widen(
-                    builder, builder.load(pointer(builder, builder.add(source, offset), vector), align=1), dtype
-                )
-
-            pair = _combine(builder, load(I64(0)), load(I64(1)), dtype, op)
+            pair = _combine(builder, load(I64(0), offset, vector), load(I64(1), offset, vector), dtype, op)
             with builder.goto_entry_block():
                 total = builder.alloca(pair.type)
             builder.store(pair, total)
             with _loop(builder, I64(2), count, 1) as rank:
-                builder.store(_combine(builder, builder.load(total), load(rank), dtype, op), total)
+                builder.store(_combine(builder, builder.load(total), load(rank, offset, vector), dtype, op), total)
             result = builder.load(total)
             if op is ReduceOp.AVG:
                 first = builder.insert_element(pair.type(None), builder.sitofp(count, pair.type.element), I32(0))
@@ -164,4 +171,18 @@ def _module(name: str, dtype: torch.dtype, op: ReduceOp) -> ir.Module:
                 builder.store(result, pointer(builder, builder.add(second, offset), vector), align=1)
         done = stop
     builder.ret(I64(0))
-    return function.module
+    return function
+
+
+@primitive
+def _select_kernel(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
+    address = I64(0)
+    for position, (dtype, op) in enumerate(_KERNELS):
+        candidate = builder.ptrtoint(_define_kernel(builder.module, dtype, op), I64)
+        address = builder.select(builder.icmp_signed("==", index, I64(position)), candidate, address)
+    return address
+
+
+@compiled
+def _kernel_address(index: int) -> int:
+    return _select_kernel(index)

@@ -8,7 +8,7 @@ and while the receiver keeps up neither makes a system call or touches a fresh p
 import ctypes
 import os
 
-from shardmesh.comm.transports.shm import engine, loader
+from shardmesh.comm.transports.shm import engine
 from shardmesh.comm.transports.shm.segment import Segment
 
 _PLACES = 8
@@ -17,7 +17,8 @@ _WRITTEN, _READ, _ENDS = 0, 8, 16
 COUNTER_BYTES = 8 * (_ENDS + _PLACES)
 _PUNCH_HOLE = 3
 
-await_word, publish = loader.function(engine.await_word), loader.function(engine.publish, keep_gil=True)
+await_word = engine.await_word.ctypes
+publish = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 4)(engine.publish.address)  # It never waits, so it keeps the GIL.
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
@@ -51,9 +52,9 @@ class Mailbox:
         """How many of the next `nbytes` can be read at once."""
         return min(nbytes, self._block - self._words[_READ] % self._block)
 
-    def await_piece(self, nbytes: int, manner: int) -> bool:
+    def await_piece(self, nbytes: int, mode: engine.WaitMode) -> bool:
         written, needed = self._counters + 8 * _WRITTEN, self._words[_READ] + nbytes
-        return await_word(self._segment.address, self._target, self._source, written, needed, manner)
+        return await_word(self._segment.address, self._target, self._source, written, needed, mode)
 
     def write(self, address: int, nbytes: int) -> None:
         words, segment, stop = self._words, self._segment, address + nbytes
@@ -63,7 +64,8 @@ class Mailbox:
             nbytes, last = min(stop - address, end - count), words[_ENDS + place]
             # The wait returns at once. It orders the receiver's reads of the last block before these writes.
             if not within and words[_READ] >= last:
-                await_word(segment.address, self._source, self._target, self._counters + 8 * _READ, last, engine.ASLEEP)
+                read = self._counters + 8 * _READ
+                await_word(segment.address, self._source, self._target, read, last, engine.WaitMode.ASLEEP)
                 words[_ENDS + place] = end
             if words[_ENDS + place] == end:
                 ctypes.memmove(self._ring + place * self._block + within, address, nbytes)

@@ -1,63 +1,79 @@
-"""What compiled code is written with: raw memory, atomics and calls into C. Addresses are plain 64-bit integers.
+"""What the compiled code is written with: Numba's decorators, raw memory, atomics and calls into C.
 
-The decorators only take note of a function, for `compiler`. Neither this module nor those that use them may import
-PyTorch or Numba: the compiler's process does without the first, and a rank without the second.
+Every value in that code is a 64-bit integer, called a word. Addresses are words too.
 """
 
 import ctypes
 import platform
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numba
+import xxhash
 from llvmlite import binding, ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_X86 = platform.machine() == "x86_64"
-SYS_FUTEX = 202 if _X86 else 98
+IS_X86 = platform.machine() == "x86_64"
+CPU_FEATURES = binding.get_host_cpu_features().flatten()
 
-Function = Callable[..., Any]
-EXPORTED: list[Function] = []
-INLINED: list[Function] = []
-PRIMITIVES: list[Function] = []
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_CACHE_KEY = xxhash.xxh3_64_hexdigest(_SOURCES + CPU_FEATURES.encode())
+
+inline = register_jitable(error_model="numpy")
+"""Makes a function callable from compiled code."""
+
+
+def compiled(fn: Callable[..., int]) -> Any:
+    """Compiles a function of words to a C function, or loads it from Numba's cache."""
+    # The name picks the cache's files. Numba itself would miss a change in a function that this one calls from another
+    # file, and two kinds of processor that write to one shared folder at once could get each other's code.
+    fn.__qualname__ += f"_{_CACHE_KEY}"
+    signature = types.int64(*[types.int64] * fn.__code__.co_argcount)
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False  # This code cannot run as Python.
+    try:
+        return numba.cfunc(signature, error_model="numpy", cache=True)(fn)
+    except Exception:  # No folder can be written, the disk is full, or a file is damaged.
+        return numba.cfunc(signature, error_model="numpy")(fn)
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
+def primitive(emit: Callable[..., ir.Value | None], returns: types.Type = types.int64) -> Callable[..., Any]:
+    """Makes `emit(builder, *words)`, which writes LLVM code, callable from compiled code as `emit(*words)`."""
+
+    def generate(context: object, builder: ir.IRBuilder, signature: object, values: Sequence[ir.Value]) -> ir.Value:
+        (packed,) = values
+        return emit(builder, *(builder.extract_value(packed, index) for index in range(len(packed.type)))) or I64(0)
+
+    return intrinsic(lambda context, *arguments: (returns(types.Tuple([types.int64] * len(arguments))), generate))
 
 
 def address_of(items: "array[int]") -> int:
     return items.buffer_info()[0]
 
 
-def compiled(fn: Function) -> Function:
-    """Marks a function of integers that becomes a C function. `loader` finds it."""
-    EXPORTED.append(fn)
-    return fn
-
-
-def inline(fn: Function) -> Function:
-    """Makes a function of integers callable from the compiled code that follows it."""
-    INLINED.append(fn)
-    return fn
-
-
-def primitive(emit: Function) -> Function:
-    """Makes `emit(builder, *integers)` callable from compiled code, without its first argument."""
-    PRIMITIVES.append(emit)
-    return emit
-
-
-def pointer(builder: Any, address: Any, kind: Any = I64) -> Any:
+def pointer(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type = I64) -> ir.Value:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def _call_symbol(builder: Any, symbol: str, kind: Any, arguments: Any) -> Any:
+words = primitive(pointer, returns=types.CPointer(types.int64))
+"""`words(address)` is the memory there, to be indexed as words."""
+
+
+def _call_symbol(builder: ir.IRBuilder, symbol: str, kind: ir.FunctionType, arguments: Sequence[ir.Value]) -> ir.Value:
     return builder.call(builder.module.globals.get(symbol) or ir.Function(builder.module, kind, symbol), arguments)
 
 
-def c_function(name: str, returns: Any = I64, *, variadic_after: int | None = None) -> Function:
+def c_function(name: str, returns: ir.Type = I64, *, variadic_after: int | None = None) -> Callable[..., int]:
     """A function of the C library or of Python. Both supported machines pass any integer in a 64-bit register."""
     symbol = f"shardmesh_{name}"  # Numba declares some of these itself, with other types.
     binding.add_symbol(symbol, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
 
-    def emit(builder: Any, *arguments: Any) -> Any:
+    def emit(builder: ir.IRBuilder, *arguments: ir.Value) -> ir.Value:
         kind = ir.FunctionType(returns, [I64] * (variadic_after or len(arguments)), var_arg=bool(variadic_after))
         return builder.sext(_call_symbol(builder, symbol, kind, arguments), I64)
 
@@ -65,64 +81,43 @@ def c_function(name: str, returns: Any = I64, *, variadic_after: int | None = No
 
 
 @primitive
-def call(builder: Any, address: Any, *arguments: Any) -> Any:
+def call(builder: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> ir.Value:
     """Calls the C function at `address`."""
     return builder.call(pointer(builder, address, ir.FunctionType(I64, [I64] * len(arguments))), arguments)
 
 
 @primitive
-def words(builder: Any, address: Any) -> Any:
-    """The memory at `address`, to be indexed as 64-bit integers."""
-    return pointer(builder, address)
-
-
-@primitive
-def scratch(builder: Any) -> Any:
+def scratch(builder: ir.IRBuilder) -> ir.Value:
     """The address of eight words on the stack."""
     with builder.goto_entry_block():
         return builder.ptrtoint(builder.alloca(I64, 8), I64)
 
 
 @primitive
-def load_acquire(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(pointer(builder, address), "acquire", 8)
-
-
-@primitive
-def store_release(builder: Any, address: Any, value: Any) -> None:
-    builder.store_atomic(value, pointer(builder, address), "release", 8)
-
-
-@primitive
-def fetch_or(builder: Any, address: Any, value: Any) -> Any:
-    return builder.atomic_rmw("or", pointer(builder, address), value, "seq_cst")
-
-
-@primitive
-def fetch_add(builder: Any, address: Any, value: Any) -> Any:
-    return builder.atomic_rmw("add", pointer(builder, address), value, "seq_cst")
-
-
-@primitive
-def fence(builder: Any) -> None:
-    builder.fence("seq_cst")
-
-
-@primitive
-def pause(builder: Any) -> None:
-    name, arguments = ("llvm.x86.sse2.pause", []) if _X86 else ("llvm.aarch64.hint", [I32(1)])
+def pause(builder: ir.IRBuilder) -> None:
+    """Tells the processor that this is a loop that spins."""
+    name, arguments = ("llvm.x86.sse2.pause", []) if IS_X86 else ("llvm.aarch64.hint", [I32(1)])
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     _call_symbol(builder, name, kind, arguments)
 
 
 @primitive
-def memcpy(builder: Any, target: Any, source: Any, nbytes: Any) -> None:
+def memcpy(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, nbytes: ir.Value) -> None:
     arguments = [pointer(builder, target, I8), pointer(builder, source, I8), nbytes]
     copy = builder.module.declare_intrinsic("llvm.memcpy", [argument.type for argument in arguments])
     builder.call(copy, [*arguments, ir.IntType(1)(0)])
 
 
-syscall = c_function("syscall", variadic_after=1)
-sched_yield = c_function("sched_yield", I32)
-sched_getcpu = c_function("sched_getcpu", I32)
-clock_gettime = c_function("clock_gettime", I32)
+@primitive
+def store_release(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store_atomic(value, pointer(builder, address), "release", 8)
+
+
+@primitive
+def fence(builder: ir.IRBuilder) -> None:
+    builder.fence("seq_cst")
+
+
+load_acquire = primitive(lambda builder, address: builder.load_atomic(pointer(builder, address), "acquire", 8))
+fetch_or = primitive(lambda builder, address, x: builder.atomic_rmw("or", pointer(builder, address), x, "seq_cst"))
+fetch_add = primitive(lambda builder, address, x: builder.atomic_rmw("add", pointer(builder, address), x, "seq_cst"))

@@ -36,6 +36,8 @@ class Run(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One copy or reduction, with its fields in the order of the engine's words."""
+
     op: int
     start: int
     length: int

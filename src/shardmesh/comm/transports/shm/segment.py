@@ -1,7 +1,6 @@
 """Anonymous memory that the ranks of one host map together. It has no name to clash, and nothing to leave behind."""
 
 import ctypes
-import itertools
 import mmap
 import os
 import secrets
@@ -54,29 +53,24 @@ class Segment:
         return tensor
 
 
-def share(rank: int, nbytes: int, exchange: Callable[[Any], list[Any]]) -> Segment | None:
-    """Zeroed memory that all ranks map, or None on all. Being able to map it is the proof that they share a host.
+def share(rank: int, size: int, nbytes: int, exchange: Callable[[Any], list[Any]]) -> Segment | None:
+    """Zeroed memory that all ranks of one host map, or None on all.
 
-    Only processes that may inspect the file's owner, which the kernel decides, can open it. So if the ranks are on one
-    host and some are refused, the next rank tries to be the owner.
+    Only processes that may inspect the file's owner, which the kernel decides, can open it. So if some are refused, the
+    next rank tries to be the owner.
     """
-    host = host_key()
-    for owner in itertools.count():
+    for owner in range(size):
         segment = offer = None
         if rank == owner:
             with suppress(OSError, RuntimeError):
                 name = f"shardmesh-{secrets.token_hex(16)}"
                 segment = Segment(os.memfd_create(name), nbytes)
                 offer = [f"/proc/{os.getpid()}/fd/{segment.descriptor}", name]
-        hosts, offers = zip(*exchange([host, offer]))
-        if len(set(hosts)) > 1:
-            break
-        if rank != owner and (offer := offers[owner]) is not None:
+        offer = exchange(offer)[owner]
+        if rank != owner and offer is not None:
             with suppress(OSError, RuntimeError):
                 if offer[1] in os.readlink(offer[0]):
                     segment = Segment(os.open(offer[0], os.O_RDWR), nbytes)
         if all(exchange(segment is not None)):
             return segment
-        if owner == len(hosts) - 1:
-            break
     return None

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import operator
 import os
 import pickle
 import threading
@@ -17,13 +16,11 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call
-from shardmesh.comm.handle import Order
-from shardmesh.comm.packing import alias, extent
-from shardmesh.comm.pages import LARGE, fresh
 from shardmesh.comm.plans import Cut, Plan
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport, UniformTransport
-from shardmesh.comm.transports.shm import binding, deadlocks, engine, loader, views
+from shardmesh.comm.transports.shm import deadlocks, engine, views
+from shardmesh.comm.transports.shm.engine import Status, WaitMode
 from shardmesh.comm.transports.shm.mailbox import COUNTER_BYTES, Mailbox, await_word, bytes_at, publish, ring_bytes
 from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.programs import Builder
@@ -31,11 +28,9 @@ from shardmesh.comm.transports.shm.segment import Segment, share
 from shardmesh.errors import CommunicationError
 
 _PAGE = 4096
-_NOTE_BYTES = 4 * _PAGE
-_SHORT = 2**16
-"""A call on up to this many bytes keeps the GIL for a moment: getting it back could take far longer than the call."""
+_EXIT_BYTES = 4 * _PAGE
 
-_run = loader.function(engine.run)
+_run = engine.run.ctypes
 
 
 def _word(address: int) -> ctypes.c_int64:
@@ -46,9 +41,9 @@ class _Layout:
     """Where things lie in a group's file. Pages cost nothing until they are touched."""
 
     def __init__(self, size: int) -> None:
-        self.notes = -(-(engine.CORES + 8 * size) // _PAGE) * _PAGE
+        self.exits = -(-(engine.CORES + 8 * size) // _PAGE) * _PAGE
         """For each rank, a word that says that it has left, then the error that made it leave."""
-        self.reports = self.notes + size * _NOTE_BYTES
+        self.reports = self.exits + size * _EXIT_BYTES
         self.counters = self.reports + size * deadlocks.REPORT_BYTES
         self.slots = self.counters + -(-size * size * COUNTER_BYTES // _PAGE) * _PAGE
         self.rings = self.slots + -(-size * 2 * engine.SLOT_STRIDE // _PAGE) * _PAGE
@@ -56,7 +51,7 @@ class _Layout:
 
 
 def connect(members: Members) -> Transport | None:
-    segment = share(members.rank, _Layout(members.size).nbytes, members.exchange)
+    segment = share(members.rank, members.size, _Layout(members.size).nbytes, members.exchange)
     if segment is None:
         return None
     pids, cores = zip(*members.exchange([os.getpid(), list(os.sched_getaffinity(0))]))
@@ -64,24 +59,26 @@ def connect(members: Members) -> Transport | None:
 
 
 class ShmTransport(UniformTransport):
-    """Every method holds the segment in a local variable, so that `close` from another thread cannot unmap it."""
+    """One rank's end of a group in shared memory.
+
+    Every method holds the segment in a local variable, so that `close` from another thread cannot unmap it.
+    """
 
     takes_views = True
 
     def __init__(self, members: Members, segment: Segment, pids: Sequence[int], crowded: bool) -> None:
         self.state = state = array("q", [0] * engine.STATE_WORDS)
         super().__init__(members)
-        self._segment: Segment | None = segment
+        self.segment: Segment | None = segment
         self._error = self.closed()
         self._layout, self._crowded = _Layout(self.size), crowded
         self._pids, self._sources = pids, array("q", pids)
         self._spare = torch.empty(engine.SLOT_BYTES, dtype=torch.uint8, device="cpu")
         self._processes: dict[int, psutil.Process] = {}
         self._mailboxes: dict[tuple[int, int], Mailbox] = {}
-        self._has_left = bytes_at(segment.address + self._layout.notes, self.size * _NOTE_BYTES)[::_NOTE_BYTES]
+        self._has_left = bytes_at(segment.address + self._layout.exits, self.size * _EXIT_BYTES)[::_EXIT_BYTES]
         reports = bytes_at(segment.address + self._layout.reports, self.size * deadlocks.REPORT_BYTES)
-        self._board: object = deadlocks.Board(reports, pids, segment)
-        self._key: Callable[..., int] | None = None
+        self._board: object = deadlocks.Board(members, reports, pids, segment)
         state[engine.RANK], state[engine.SIZE] = self.rank, self.size
         state[engine.SEGMENT], state[engine.SLOTS] = segment.address, segment.address + self._layout.slots
         state[engine.SOURCES], state[engine.SPARE] = address_of(self._sources), self._spare.data_ptr()
@@ -100,30 +97,8 @@ class ShmTransport(UniformTransport):
     def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
         self._move(plan.method, plan.call, inputs, outputs, (*plan.splits, *plan.joins))
 
-    def accelerate(self, order: Order, collective: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
-        def finish(known: binding.Shortcut, status: int) -> None:
-            order.adopt(partial(guard, self._finish, known.call, status))
-
-        if (bound := binding.bind(self.state, order, self.shortcuts, collective, finish)) is not None:
-            collective, self._key = bound
-        return collective
-
-    def learn(self, arguments: Sequence[Any], plan: Plan, x: Tensor, out: Tensor) -> None:
-        if self._key is None or not (key := self._key(*arguments)) or key in self.shortcuts:
-            return
-        program = self._program(plan.method, plan.call, [x])
-        layouts = [
-            self._view(plan.call, index, *pair) for index, pair in enumerate(zip((x, out), plan.splits + plan.joins))
-        ]
-        like = out.shape == x.shape and x.is_contiguous()
-        allocate = torch.empty_like if like else operator.methodcaller("new_empty", *out.shape or [()])
-        allocate = partial(fresh, shape=out.shape) if out.nbytes >= LARGE else allocate
-        fields = [address_of(program), *layouts, extent(x), extent(out), alias(plan, self.rank, 0, x, out)]
-        words = array("q", (*fields, plan.call.nbytes <= _SHORT, id(allocate)))
-        if (segment := self._segment) is not None:
-            self.shortcuts[key] = binding.Shortcut(address_of(words), plan.call, (words, allocate, segment))
-
-    def _program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":
+    def program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":
+        """What the engine runs for this call. It lasts as long as the call."""
         key = (method, self.members.key)
         if key not in call.cache:
             builder = Builder(call, self.rank, self.size, inputs, self._crowded)
@@ -131,7 +106,7 @@ class ShmTransport(UniformTransport):
             call.cache[key] = builder.assemble()
         return call.cache[key]
 
-    def _view(self, call: Call, index: int, x: Tensor, cut: Cut) -> int:
+    def view(self, call: Call, index: int, x: Tensor, cut: Cut) -> int:
         """The address of a strided operand's view, which lasts as long as the call; 0 for a packed one."""
         if cut is None and x.is_contiguous():
             return 0
@@ -139,35 +114,35 @@ class ShmTransport(UniformTransport):
         return address_of(call.cache.get(key) or call.cache.setdefault(key, views.describe(x, cut)))
 
     def _move(self, method: str, call: Call, inputs: Tensors, outputs: Tensors, cuts: Sequence[Cut] = ()) -> None:
-        segment, program = self._open(), self._program(method, call, inputs)
+        segment, program = self.open_segment(), self.program(method, call, inputs)
         operands = array("q")
         for index, x in enumerate((*inputs, *outputs)):
             operands.append(x.data_ptr())
-            operands.append(self._view(call, index, x, cuts[index]) if cuts else 0)
+            operands.append(self.view(call, index, x, cuts[index]) if cuts else 0)
         self.state[engine.OPERANDS] = address_of(operands)
-        manner = engine.BACKGROUND if current.in_background or self.expects_delay else engine.FOREGROUND
-        if status := _run(address_of(self.state), address_of(program), manner):
-            self._finish(call, status)
+        mode = WaitMode.BACKGROUND if current.in_background or self.expects_delay else WaitMode.FOREGROUND
+        if status := _run(address_of(self.state), address_of(program), mode):
+            self.finish(call, status)
         del segment
 
-    def _finish(self, call: Call, status: int) -> None:
+    def finish(self, call: Call, status: int) -> None:
         """Takes over a program that the engine could not finish."""
-        segment = self._open()
+        segment = self.open_segment()
 
         def resume() -> bool:
             nonlocal status
-            step, status = self.state[engine.STEP], _run(address_of(self.state), 0, engine.ASLEEP)
-            return status != engine.WAITING or step != self.state[engine.STEP]
+            step, status = self.state[engine.STEP], _run(address_of(self.state), 0, WaitMode.ASLEEP)
+            return status != Status.WAITING or step != self.state[engine.STEP]
 
-        while status == engine.WAITING:
+        while status == Status.WAITING:
             self._wait(segment, call.text, self._missing, resume)
-        if status == engine.DONE:
+        if status == Status.DONE:
             return
-        if status == engine.ABANDONED:
+        if status == Status.ABANDONED:
             raise self.closed("a call was interrupted, as by a signal, and never finished")
         for peer in range(self.size):
             if _word(self._flag(peer) + 8).value < 0:
-                raise self._farewell(segment, peer) or self.lost(peer)
+                raise self._exit_error(segment, peer) or self.lost(peer)
         texts = self._gather(Call("explain"), call.text.encode())
         self.sequence -= 1
         raise self.mismatch([text.decode() for text in texts])
@@ -192,11 +167,12 @@ class ShmTransport(UniformTransport):
         reports: dict[int, deadlocks.Report] = {}
         try:
             while True:
-                self._open()
-                now, error = time.monotonic(), self._loss(segment, missing)
+                self.open_segment()
+                now, error = time.monotonic(), self._lost_peer(segment, missing)
                 if now - reported > deadlocks.INTERVAL or (error and reports):  # The first to find one may have left.
                     reported, pids = now, frozenset(self._pids[peer] for peer in missing())
-                    wait = deadlocks.Wait(f'{text}  on group "{self.members.name}"', pids, started, now)
+                    where = f'{text}  on group "{self.members.name}"'
+                    wait = deadlocks.Wait(where, self.members.key, pids, started, now)
                     reports = deadlocks.exchange(self.members.ranks[self.rank], wait)
                     if waits := deadlocks.find(reports):
                         raise self.deadlock(waits)
@@ -210,9 +186,9 @@ class ShmTransport(UniformTransport):
         finally:
             deadlocks.waits.pop(threading.get_ident(), None)
 
-    def _loss(self, segment: Segment, missing: Callable[[], list[int]]) -> CommunicationError | None:
+    def _lost_peer(self, segment: Segment, missing: Callable[[], list[int]]) -> CommunicationError | None:
         for peer in missing():
-            error = self._farewell(segment, peer) or (None if self._is_alive(peer) else self.lost(peer))
+            error = self._exit_error(segment, peer) or (None if self._is_alive(peer) else self.lost(peer))
             if error is not None and peer in missing():  # It may have done its part just before it went.
                 return error
         return None
@@ -224,14 +200,16 @@ class ShmTransport(UniformTransport):
         except psutil.NoSuchProcess:
             return False
 
-    def _farewell(self, segment: Segment, peer: int) -> CommunicationError | None:
-        note = segment.address + self._layout.notes + peer * _NOTE_BYTES
-        if not (self._has_left[peer] and await_word(segment.address, self.rank, peer, note, 1, engine.HOLDING_GIL)):
+    def _exit_error(self, segment: Segment, peer: int) -> CommunicationError | None:
+        """The error to raise if `peer` has closed the group."""
+        record = segment.address + self._layout.exits + peer * _EXIT_BYTES
+        if not (self._has_left[peer] and await_word(segment.address, self.rank, peer, record, 1, WaitMode.HOLDING_GIL)):
             return None
-        return self.blame(peer, pickle.loads(bytes_at(note + 8, _NOTE_BYTES - 8)))
+        return self.blame(peer, pickle.loads(bytes_at(record + 8, _EXIT_BYTES - 8)))
 
-    def _open(self) -> Segment:
-        if (segment := self._segment) is None:
+    def open_segment(self) -> Segment:
+        """The group's memory, which stays mapped while the caller holds it. Raises if the group is closed."""
+        if (segment := self.segment) is None:
             raise self._error
         return segment
 
@@ -242,29 +220,29 @@ class ShmTransport(UniformTransport):
         return mailbox
 
     def send(self, tensor: Tensor, to: int) -> None:
-        segment = self._open()
-        if self._has_left[to] and (error := self._farewell(segment, to)):
+        segment = self.open_segment()
+        if self._has_left[to] and (error := self._exit_error(segment, to)):
             raise error
         self._mailbox(segment, self.rank, to).write(tensor.data_ptr(), tensor.nbytes)
 
     def recv(self, tensor: Tensor, source: int) -> None:
-        segment, address, left = self._open(), tensor.data_ptr(), tensor.nbytes
+        segment, address, left = self.open_segment(), tensor.data_ptr(), tensor.nbytes
         mailbox = self._mailbox(segment, source, self.rank)
-        manner = engine.BACKGROUND if current.in_background else engine.FOREGROUND
+        mode = WaitMode.BACKGROUND if current.in_background else WaitMode.FOREGROUND
 
         def missing() -> list[int]:
             return [source] if mailbox.waiting() < mailbox.next_piece(left) else []
 
         while left:
-            if not mailbox.await_piece(nbytes := mailbox.next_piece(left), manner):
-                nap = partial(mailbox.await_piece, nbytes, engine.ASLEEP)
+            if not mailbox.await_piece(nbytes := mailbox.next_piece(left), mode):
+                nap = partial(mailbox.await_piece, nbytes, WaitMode.ASLEEP)
                 self._wait(segment, f"recv(source={source})", missing, nap)
             nbytes = mailbox.read_piece(address, nbytes)
             address, left = address + nbytes, left - nbytes
 
     def has_mail(self, source: int) -> bool | None:
-        segment = self._open()
-        alive, left = self._is_alive(source), self._farewell(segment, source)
+        segment = self.open_segment()
+        alive, left = self._is_alive(source), self._exit_error(segment, source)
         if self._mailbox(segment, source, self.rank).waiting():
             return True
         if not (alive or left):
@@ -279,17 +257,17 @@ class ShmTransport(UniformTransport):
         def exchange(value: Any) -> list[Any]:
             return [json.loads(item) for item in self._gather(Call(call.text), json.dumps(value).encode())]
 
-        segment = share(self.rank, nbytes, exchange)
+        segment = share(self.rank, self.size, nbytes, exchange)
         return None if segment is None else segment.aligned()
 
     def close(self, error: CommunicationError | None) -> None:
-        segment, self._error = self._open(), error or self._error
-        self._segment = self._board = None
+        segment, self._error = self.open_segment(), error or self._error
+        self.segment = self._board = None
         self._mailboxes.clear()
-        note, data = segment.address + self._layout.notes + self.rank * _NOTE_BYTES, pickle.dumps(error)
-        data = data if len(data) <= _NOTE_BYTES - 8 else pickle.dumps(None)
-        bytes_at(note + 8, len(data))[:] = data
-        publish(segment.address, note, 1)
+        record, data = segment.address + self._layout.exits + self.rank * _EXIT_BYTES, pickle.dumps(error)
+        data = data if len(data) <= _EXIT_BYTES - 8 else pickle.dumps(None)
+        bytes_at(record + 8, len(data))[:] = data
+        publish(segment.address, record, 1)
         if self.state[engine.POSTED] and self._missing():
             # This rank has given up a call that it had entered. One that comes late must not think that it went well.
             publish(segment.address, self._flag(self.rank) + 8, -1)

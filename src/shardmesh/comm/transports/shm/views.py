@@ -6,20 +6,17 @@ each rank's part if the tensor is cut; a piece is a nest of loops around a run o
 
 from array import array
 from math import prod
-from typing import TYPE_CHECKING
 
+from torch import Tensor
+
+from shardmesh.comm.plans import Cut
 from shardmesh.comm.transports.shm.native import inline, memcpy, words
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from shardmesh.comm.plans import Cut
 
 # The words of a piece. The loops follow, innermost first: a length, and a stride in bytes, for each.
 BYTES, OFFSET, RUN, LOOPS, PIECE_WORDS = range(5)
 
 
-def describe(x: "Tensor", cut: "Cut") -> "array[int]":
+def describe(x: Tensor, cut: Cut) -> "array[int]":
     """The view of `x`, which holds for any tensor of the same dtype, shape and strides."""
     shape, strides = list(x.shape) or [1], [stride * x.itemsize for stride in x.stride() or [1]]
     dim, lengths = cut or (0, shape[:1])

@@ -1,16 +1,16 @@
-"""A repeated call on one tensor, from its arguments to its result, in compiled code.
+"""The compiled half of `shortcuts`: a built-in function that takes a repeated call from its arguments to its result.
 
-Reading a tensor's attributes from Python takes longer than a small collective does. So a group calls a built-in
-function that reads them through DLPack's C interface and hashes the whole signature. If an earlier call with that
-signature was validated and planned, its program runs, header check included. Anything else takes the ordinary way.
+It reads the tensors through DLPack's C interface and hashes the whole signature. If that key is known, its program
+runs, header check included. Any other call goes to the fallback. Each new reference is paired with a `_decref` here.
 """
 
 from shardmesh.comm.transports.shm import engine
+from shardmesh.comm.transports.shm.engine import Status, WaitMode
 from shardmesh.comm.transports.shm.native import I32, c_function, call, compiled, inline, scratch, words
 
 # The words of a context: addresses of data, of C functions and of Python objects.
-(STATE, RUN, READ_TENSOR, LOWEST, NONE, FALSE, INT, TENSOR, PARAMETER, IS_NEG, BUMP_VERSIONS, KNOWN, FALLBACK, FINISH,
- LOCKED, ACQUIRE, RELEASE, QUEUE, RESUME) = range(19)  # fmt: skip
+(STATE, RUN, READ_TENSOR, LOWEST, NONE, FALSE, INT, TENSOR, PARAMETER, IS_NEG, REQUIRES_GRAD, IS_GRAD_ENABLED,
+ BUMP_VERSIONS, KNOWN, FALLBACK, FINISH, LOCKED, ACQUIRE, RELEASE, QUEUE, RESUME) = range(21)  # fmt: skip
 
 # The words of a shortcut. An input may overlap the output only if it starts ALIAS bytes into it.
 PROGRAM, INPUT_VIEW, OUTPUT_VIEW, INPUT_BYTES, OUTPUT_BYTES, ALIAS, IS_SHORT, ALLOCATE = range(8)
@@ -25,9 +25,10 @@ _vectorcall, _hash, _size = map(c_function, ("PyObject_Vectorcall", "PyObject_Ha
 _to_int, _from_int = c_function("PyLong_AsLong"), c_function("PyLong_FromLong")
 _dict_item, _tuple_item, _tuple_of = map(c_function, ("PyDict_GetItem", "PyTuple_GetItem", "PyTuple_New"))
 _set_item = c_function("PyTuple_SetItem", I32)
-_keep, _drop = c_function("Py_IncRef"), c_function("Py_DecRef")
+_incref, _decref = c_function("Py_IncRef"), c_function("Py_DecRef")
 _clear_error, _fetch_error, _restore_error = map(c_function, ("PyErr_Clear", "PyErr_Fetch", "PyErr_Restore"))
 _release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
+_thread_state, _thread_id = c_function("PyThreadState_Get"), c_function("PyThreadState_GetID")
 
 
 @inline
@@ -35,6 +36,16 @@ def _invoke(function: int, count: int, first: int, second: int) -> int:
     arguments = scratch()
     words(arguments)[0], words(arguments)[1] = first, second
     return _vectorcall(function, arguments, count, 0)
+
+
+@inline
+def _is_false(context: int, function: int, count: int, argument: int) -> bool:
+    """Whether the context's `function` returns False, and neither True nor an error."""
+    result = _invoke(words(context)[function], count, argument, 0)
+    if not result:
+        _clear_error()
+    _decref(result)
+    return result == words(context)[FALSE]
 
 
 @inline
@@ -58,15 +69,14 @@ def _data(context: int, tensor: int, described: int) -> int:
 
 @inline
 def _mix_tensor(context: int, key: int, tensor: int, data: int) -> int:
-    """Stores the tensor's address at `data`: 0 unless it is a plain tensor whose memory holds its values."""
+    """Stores the tensor's address at `data`: 0 unless it is plain, holds its own values and needs no autograd."""
     own, described = words(context), scratch()
     words(data)[0] = 0
     if words(tensor)[TYPE] != own[TENSOR] and words(tensor)[TYPE] != own[PARAMETER]:
         return key
-    negated = _invoke(own[IS_NEG], 1, tensor, 0)
-    _drop(negated)
-    if negated != own[FALSE]:
-        _clear_error()
+    if not _is_false(context, IS_NEG, 1, tensor):
+        return key
+    if not (_is_false(context, REQUIRES_GRAD, 1, tensor) or _is_false(context, IS_GRAD_ENABLED, 0, 0)):
         return key
     address, fields = _data(context, tensor, described), words(described)
     if not address or fields[NDIM_AND_DTYPE] >> 32 & 0xFF == DL_COMPLEX:  # DLPack does not show a lazy conjugate.
@@ -85,7 +95,9 @@ def _signature(context: int, arguments: int, count: int, operands: int) -> int:
     x, out = given[_INPUT], given[_OUTPUT]
     if given[_ASYNC_OP] != own[FALSE]:
         return 0
-    key = _mix_tensor(context, 1 if out == x else 2 if out == own[NONE] else 3, x, operands)
+    # Each thread's first call goes to the fallback, which notes that the thread uses the group.
+    key = _mix(_thread_id(_thread_state()) << 2, 1 if out == x else 2 if out == own[NONE] else 3)
+    key = _mix_tensor(context, key, x, operands)
     words(operands)[2] = words(operands)[0]
     if out != x and out != own[NONE]:
         key = _mix_tensor(context, key, out, operands + 16)
@@ -110,31 +122,31 @@ def _execute(context: int, shortcut: int, operands: int) -> bool:
 
     Holding the GIL keeps other threads out, so the turn is taken only before the GIL is given up.
     """
-    own, plan = words(context), words(_to_int(_tuple_item(shortcut, 0)))
-    words(operands)[1], words(operands)[3] = plan[INPUT_VIEW], plan[OUTPUT_VIEW]
+    own, fields = words(context), words(_to_int(_tuple_item(shortcut, 0)))
+    words(operands)[1], words(operands)[3] = fields[INPUT_VIEW], fields[OUTPUT_VIEW]
     words(own[STATE])[engine.OPERANDS] = operands
-    status, program = engine.WAITING, plan[PROGRAM]
-    if plan[IS_SHORT]:
-        status, program = call(own[RUN], own[STATE], program, engine.HOLDING_GIL), 0
-        if status == engine.DONE:
+    status, program = Status.WAITING.value, fields[PROGRAM]
+    if fields[IS_SHORT]:
+        status, program = call(own[RUN], own[STATE], program, WaitMode.HOLDING_GIL.value), 0
+        if status == Status.DONE:
             return True
-    _drop(_invoke(own[ACQUIRE], 0, 0, 0))
-    if status == engine.WAITING:
+    _decref(_invoke(own[ACQUIRE], 0, 0, 0))
+    if status == Status.WAITING:
         thread = _release_gil()
-        status = call(own[RUN], own[STATE], program, engine.FOREGROUND)
+        status = call(own[RUN], own[STATE], program, WaitMode.FOREGROUND.value)
         _take_gil(thread)
     error, result = scratch(), 1
-    if status != engine.DONE:
+    if status != Status.DONE:
         number = _from_int(status)
         result = _invoke(own[FINISH], 2, shortcut, number)
-        _drop(number)
-        _drop(result)
+        _decref(number)
+        _decref(result)
         if not result:
             _fetch_error(error, error + 8, error + 16)
-    _drop(_invoke(own[RELEASE], 0, 0, 0))
+    _decref(_invoke(own[RELEASE], 0, 0, 0))
     if _size(own[QUEUE]):
         resumed = _invoke(own[RESUME], 0, 0, 0)
-        _drop(resumed)
+        _decref(resumed)
         if result and not resumed:
             return False
     if not result:
@@ -143,58 +155,58 @@ def _execute(context: int, shortcut: int, operands: int) -> bool:
 
 
 @inline
-def _prepare(context: int, plan: int, x: int, out: int, operands: int) -> int:
+def _prepare(context: int, fields: int, x: int, out: int, operands: int) -> int:
     """A new reference to the output, made if need be, or 0 with a Python exception set."""
     if out == words(context)[NONE]:
-        out = _invoke(words(plan)[ALLOCATE], 1, x, 0)
+        out = _invoke(words(fields)[ALLOCATE], 1, x, 0)
         if out:
             words(operands)[2] = _data(context, out, scratch())
         return out
     written = _tuple_of(1)
-    _keep(out)
+    _incref(out)
     _set_item(written, 0, out)
     result = _invoke(words(context)[BUMP_VERSIONS], 1, written, 0)
-    _drop(written)
-    _drop(result)
+    _decref(written)
+    _decref(result)
     if not result:
         return 0
-    _keep(out)
+    _incref(out)
     return out
 
 
 @inline
 def _is_idle(context: int) -> bool:
-    locked = _invoke(words(context)[LOCKED], 0, 0, 0)
-    _drop(locked)
-    return locked == words(context)[FALSE] and not _size(words(context)[QUEUE])
+    return _is_false(context, LOCKED, 0, 0) and not _size(words(context)[QUEUE])
 
 
 @compiled
-def collective(owner: int, arguments: int, count: int) -> int:
-    context, operands = _to_int(_tuple_item(owner, 0)), scratch()
+def collective(bound: int, arguments: int, count: int) -> int:
+    """Stands in for `Channel.collective`. `bound` is a tuple that starts with the context's address."""
+    context, operands = _to_int(_tuple_item(bound, 0)), scratch()
     own, x, out = words(context), words(arguments)[_INPUT], words(arguments)[_OUTPUT]
     shortcut = key = _signature(context, arguments, count, operands)
     if key:
         number = _from_int(key)
         shortcut = _dict_item(own[KNOWN], number)
-        _drop(number)
+        _decref(number)
     if not shortcut:
         return _vectorcall(own[FALLBACK], arguments, count, 0)
-    plan, gap = _to_int(_tuple_item(shortcut, 0)), words(operands)[0] - words(operands)[2]
-    overlap = -words(plan)[INPUT_BYTES] < gap < words(plan)[OUTPUT_BYTES]
-    if out != own[NONE] and overlap and gap != words(plan)[ALIAS]:
+    fields, gap = _to_int(_tuple_item(shortcut, 0)), words(operands)[0] - words(operands)[2]
+    overlap = -words(fields)[INPUT_BYTES] < gap < words(fields)[OUTPUT_BYTES]
+    if out != own[NONE] and overlap and gap != words(fields)[ALIAS]:
         return _vectorcall(own[FALLBACK], arguments, count, 0)
-    _keep(shortcut)  # Another thread may close the group, and forget its shortcuts.
-    out, result = _prepare(context, plan, x, out, operands), 0
+    _incref(shortcut)  # Another thread may close the group, and forget its shortcuts.
+    out, result = _prepare(context, fields, x, out, operands), 0
     if out and not (words(operands)[2] and _is_idle(context)):
         result = _vectorcall(own[FALLBACK], arguments, count, 0)
     elif out and _execute(context, shortcut, operands):
         result, out = out, 0
-    _drop(out)
-    _drop(shortcut)
+    _decref(out)
+    _decref(shortcut)
     return result
 
 
 @compiled
-def key_of(owner: int, arguments: int, count: int) -> int:
-    return _from_int(_signature(_to_int(_tuple_item(owner, 0)), arguments, count, scratch()))
+def key_of(bound: int, arguments: int, count: int) -> int:
+    """The key under which `collective` would look for this call."""
+    return _from_int(_signature(_to_int(_tuple_item(bound, 0)), arguments, count, scratch()))

@@ -7,7 +7,8 @@ a tuple as a list, and a dict's keys as strings. Messages travel on the CPU.
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,21 @@ T = TypeVar("T")
 
 _INLINE = 120
 """A message of up to this many bytes travels with its length, in one collective."""
+_FEW_RANKS = 16
+"""Up to this many ranks, gathering a few numbers is as quick as reducing them."""
+
+
+def extremes(group: Group, label: str, values: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The least and the greatest of each of `values` over the ranks. They must lie in 0 <= value < 2**31."""
+    if group.size < 2:
+        return list(values), list(values)
+    if group.size <= _FEW_RANKS:
+        gathered = group.all_gather(torch.frombuffer(array("i", values), dtype=torch.int32), label=label).tolist()
+        columns = [gathered[at :: len(values)] for at in range(len(values))]
+        return list(map(min, columns)), list(map(max, columns))
+    both_signs = array("i", [*values, *(-value for value in values)])
+    greatest = group.all_reduce(torch.frombuffer(both_signs, dtype=torch.int32), "max", label=label).tolist()
+    return [-value for value in greatest[len(values) :]], greatest[: len(values)]
 
 
 def all_gather_json(group: Group, label: str, value: T) -> list[T]:

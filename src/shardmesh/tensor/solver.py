@@ -203,9 +203,10 @@ def _choose(
 
 def _sharding(rule: Rule, factor: Hashable, split: Shard) -> list[Placement]:
     def place(labels: Labels, otherwise: Placement) -> Placement:
-        return split.moved(list(labels).index(factor)) if factor in labels else otherwise
+        labels = list(labels)  # They may be a string, in which `in` looks only for strings.
+        return split.moved(labels.index(factor)) if factor in labels else otherwise
 
-    result = place(rule.result, _REPLICATE if factor in rule.merged else _SUM)
+    result = place(rule.result, _REPLICATE if factor in list(rule.merged) else _SUM)
     once = _SUM if result is _SUM else _REPLICATE
     return [place(labels, once if x is rule.addend else _REPLICATE) for x, labels in rule.operands.items()] + [result]
 

@@ -31,6 +31,13 @@ def eager_attention(q, k, v):
     return (scores + torch.ones(5, 5).tril().log().to(q.device)).softmax(-1) @ v
 
 
+def assigned(x, y):
+    x = x.clone()
+    x[1:4, 2] = y[1:4, 0]
+    x[y > 0] = 3
+    return x
+
+
 def tied(x):
     return x + (x.round().clamp(-1, 1) - x).detach()
 
@@ -106,6 +113,9 @@ CASES = {
     "pixel shuffle": case(lambda x: F.pixel_shuffle(x, 2), ((1, 4, 2, 2), S(0))),
     "pooling": case(lambda x: (F.max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 2)), ((2, 3, 5, 5), S(0))),
     "foreach": case(lambda x, y: torch._foreach_mul([x, y], [x, y]), (X, S(0)), (W, S(1))),
+    "assignment": case(assigned, (X, S(0)), (X, S(0))),
+    "one-hot": case(lambda x: F.one_hot(x.argmax(1), 7), (X, S(0))),
+    "sharded ids": case(lambda x, w: F.embedding(x.argmax(1), w), (X, S(0)), ((7, 4), R), backward=[REDUCE]),
     "fallback": case(torch.linalg.inv, ((4, 4), S(0)), forward=[GATHER]),
 }
 

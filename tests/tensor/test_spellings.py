@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import shardmesh as sm
+from shardmesh.tensor.registry import OPS
+from shardmesh.tensor.solver import Operand
 from tests.tensor.parity import P, R, S, compare, spread, values, whole
 
 
@@ -43,6 +45,22 @@ def test_a_tensor_in_place_of_a_number(ranks):
         return F.normalize(x, eps=tenth), F.layer_norm(x, [4], eps=tenth), loss
 
     ranks(lambda world: compare(calls, sm.DeviceMesh(), (values(5, 4), S(1))) and None, 3)
+
+
+def test_a_fault_in_a_rule_is_not_taken_for_a_call_that_it_does_not_cover(ranks, monkeypatch):
+    def broken(func, x: Operand, diagonal: int = 0):
+        return len(diagonal)
+
+    monkeypatch.setattr(OPS[torch.tril], "rule", broken)
+
+    def run(world):
+        mesh = sm.DeviceMesh()
+        for uncovered in (lambda x: torch.tril(input=x), lambda x: torch.tril(x, torch.tensor(1))):
+            assert compare(uncovered, mesh, (values(4, 4), S(0)))[1] == ["all_gather"]
+        with pytest.raises(TypeError, match="has no len"):
+            torch.tril(spread(values(4, 4), mesh, S(0)))
+
+    ranks(run, 2)
 
 
 def test_the_norm_of_zeros_has_a_zero_gradient(ranks):

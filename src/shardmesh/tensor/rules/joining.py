@@ -64,9 +64,9 @@ def repeat(func: Any, x: Operand, *counts: Any) -> Rule:
 
 
 @rule("repeat_interleave")
-def repeat_interleave(func: Any, x: Operand, repeats: int, dim: int) -> Composite:
+def repeat_interleave(func: Any, x: Operand, repeats: int, dim: int, *, output_size: int | None = None) -> Composite:
     dim = x.dim(dim)
-    if repeats < 1:
+    if repeats < 1 or output_size not in (None, repeats * x.shape[dim]):
         raise Unsupported
 
     def run(x: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -107,7 +107,13 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
-@pytest.mark.parametrize("build", [models.llama, vit, t5])
+def mixtral():
+    sizes = {"hidden_size": 12, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=11, num_hidden_layers=1, output_router_logits=True, **sizes)
+    return transformers.MixtralForCausalLM(config)
+
+
+@pytest.mark.parametrize("build", [models.llama, vit, t5, mixtral])
 def test_check_passes(build, tmp_path, capsys):
     build().save_pretrained(tmp_path)
     assert main(["check", "--model", str(tmp_path), "--ranks", "4", "--tp", "2", "--backend", "simulated"]) == 0

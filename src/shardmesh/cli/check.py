@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardmesh as sm
+from shardmesh._nested import tensors_in
 from shardmesh.cli.common import Refusal, mesh_shape, model_class, open_config, opening, refusing
 
 
@@ -40,7 +41,7 @@ def _shard(model: Any, mesh: sm.DeviceMesh) -> Any:
 
 
 def _loss(model: Any, batch: int) -> Tensor:
-    """Random inputs of the kind that the model takes, and cross-entropy of its first output with random targets."""
+    """Random inputs of the kind that the model takes, and cross-entropy of its scores with random targets."""
     config, kind = model.config, model.main_input_name
     vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
     if kind == "input_ids":
@@ -55,7 +56,11 @@ def _loss(model: Any, batch: int) -> Tensor:
         )
     if config.is_encoder_decoder:
         inputs["decoder_input_ids"] = torch.randint(vocabulary or 2, (2, 8))
-    scores = model(**{name: value.to(sm.device()) for name, value in inputs.items()})[0].flatten(0, -2)
+    # A slice of transformers' output is a tuple.
+    outputs = tensors_in(model(**{name: value.to(sm.device()) for name, value in inputs.items()})[:], {})
+    # A mixture of experts may put its balancing loss before the scores.
+    balancing = sum(x for x in outputs if x.ndim == 0)
+    scores = next(x for x in outputs if x.ndim > 1).flatten(0, -2)
     if scores.shape[1] == 1:
-        return scores.square().mean()
-    return F.cross_entropy(scores, torch.randint(scores.shape[1], scores.shape[:1]).to(scores.device))
+        return scores.square().mean() + balancing
+    return F.cross_entropy(scores, torch.randint(scores.shape[1], scores.shape[:1]).to(scores.device)) + balancing

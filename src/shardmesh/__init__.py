@@ -25,6 +25,7 @@ _PUBLIC = {
         "register_backend",
         "shutdown",
         "spawn",
+        "stop_requested",
         "world",
     ],
     "errors": [
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
         register_backend as register_backend,
         shutdown as shutdown,
         spawn as spawn,
+        stop_requested as stop_requested,
         world as world,
     )
     from shardmesh.errors import (

@@ -159,3 +159,31 @@ def test_nothing_is_left_behind(victims, number, error, tmp_path):
             assert time.monotonic() < deadline
             time.sleep(0.01)
         assert not os.listdir(tmp_path)
+
+
+ELSEWHERE = """
+import os, sys, psutil, torch, torch._dynamo
+for name in ("register_at_fork", "memfd_create", "sched_getaffinity", "sched_getscheduler", "sched_setscheduler"):
+    delattr(os, name)
+sys.platform = "darwin"
+import shardmesh as sm
+
+def step(world):
+    model = sm.FSDP(torch.nn.Linear(2, 2))
+    model(torch.ones(2)).sum().backward()
+    return world.backend, model.bias.grad.full_tensor().tolist()
+
+assert sm.spawn(step, 2, backend="gloo") == [("gloo", [1, 1])] * 2
+del os.fork
+assert step(sm.init()) == ("gloo", [1, 1])
+assert sm.spawn(step, 2, backend="simulated") == [("simulated", [1, 1])] * 2
+try:
+    sm.spawn(step, 2)
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_a_system_without_linuxs_calls():
+    output = subprocess.run([sys.executable, "-c", ELSEWHERE], check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert "os.fork, which this system lacks. Start the program with torchrun" in output

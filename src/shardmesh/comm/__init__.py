@@ -10,6 +10,7 @@ from shardmesh.comm.observing import observe, record
 from shardmesh.comm.registry import backends, register_backend
 from shardmesh.comm.reports import Record
 from shardmesh.comm.runtime import RankLocal
+from shardmesh.comm.stopping import stop_requested
 from shardmesh.comm.transports.base import DeviceType
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "register_backend",
     "shutdown",
     "spawn",
+    "stop_requested",
     "world",
 ]

@@ -17,8 +17,9 @@ import torch
 import torch.distributed as dist
 
 from shardmesh.comm import job, registry
-from shardmesh.comm.launch.pickling import Failure, dumps
+from shardmesh.comm.launch.pickling import Failure, TakesSignals, dumps
 from shardmesh.comm.launch.spawning import run_rank
+from shardmesh.comm.stopping import ProcessSignals, has_signal
 from shardmesh.comm.transports.shm import ShmBackend
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
@@ -29,27 +30,19 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _skip_library_teardown() -> None:
-    """Ends the process once Python has run its exit handlers and closed its files. C++ would take as long again."""
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        for last_first in (libc._exit, libc.fflush):
-            libc.__cxa_atexit(last_first, None, None)
-
-
 def main(descriptors: list[int], backend: str | None, parent: int, preload: list[str]) -> None:
     ends: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
     control, *connections = ends
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # The ranks die with this process, and may want to save first.
+        signal.signal(number, signal.SIG_IGN)
     if backend in (None, "shm") and len(connections) > 1:
         ShmBackend().prepare()  # Once, for all ranks.
     for module in preload:
         importlib.import_module(module)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # What a dead rank had started becomes this process's, and so can be found.
     gc.freeze()  # A collection in a rank would otherwise visit, and so copy, all that was imported.
-    gc.enable()
     ranks, launcher = {}, os.getpid()
     for rank, connection in enumerate(connections):
         if (pid := os.fork()) == 0:
@@ -59,9 +52,9 @@ def main(descriptors: list[int], backend: str | None, parent: int, preload: list
             for other in (control, *connections[rank + 1 :]):
                 other.close()
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             with suppress(EOFError, ConnectionError, KeyboardInterrupt):
                 _serve(rank, connection)
-            _skip_library_teardown()
             return
         ranks[pid] = rank
         connection.close()
@@ -91,9 +84,15 @@ def _kill_descendants() -> None:
 def _serve(rank: int, connection: Connection) -> None:
     torch.seed()  # Forked ranks would otherwise draw the same numbers, which separate processes do not.
     np.random.seed()
+
+    def ask_for_signals() -> None:
+        connection.send(TakesSignals(os.getpid()))
+        connection.recv()  # Once the caller's handlers are in place too.
+
     while True:
         port, size, directory, store, number = connection.recv()
         task = connection.recv_bytes()
+        has_signal.set(signals := ProcessSignals(ask_for_signals))
         os.environ.update(
             RANK=str(rank),
             LOCAL_RANK=str(rank),
@@ -112,6 +111,7 @@ def _serve(rank: int, connection: Connection) -> None:
             reply = pickle.dumps(Failure.of(error))
         sys.stdout.flush()
         connection.send_bytes(reply)
+        signals.close()
 
 
 def _run(task: bytes, rank: int, size: int, store: dist.Store | None) -> object:

@@ -40,6 +40,13 @@ def dumps(value: Any) -> bytes:
     return pickled.getvalue()
 
 
+@dataclass
+class TakesSignals:
+    """A rank's word that it has called `stop_requested`, so that the caller of `spawn` should pass signals on to it."""
+
+    pid: int
+
+
 class RankTraceback(Exception):
     """The traceback of an exception in another process."""
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self
 
@@ -16,7 +16,8 @@ import psutil
 import torch.distributed as dist
 
 from shardmesh.comm import registry
-from shardmesh.comm.launch.pickling import Failure, dumps
+from shardmesh.comm.launch.pickling import Failure, TakesSignals, dumps
+from shardmesh.comm.stopping import StopHandlers, can_handle_signals
 from shardmesh.errors import CommunicationError, PeerLostError
 
 _GRACE = 3.0
@@ -71,13 +72,33 @@ class _Master:
         descriptor = self.unserved.pop().detach()
         self._store: object = dist.TCPStore("127.0.0.1", self.port, is_master=True, master_listen_fd=descriptor)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._store = None  # A traceback, which a notebook keeps, would keep it listening.
         for listener in self.unserved:
             listener.close()
+
+
+class _SignalRelay:
+    """Passes the caller's SIGTERM and SIGINT on to the ranks that watch `stop_requested`, and lets them finish."""
+
+    def __init__(self) -> None:
+        self._ranks: list[psutil.Process] = []
+        self._handlers: StopHandlers | None = None
+
+    def add(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            self._ranks.append(psutil.Process(pid))
+        if self._handlers is None and can_handle_signals():
+            self._handlers = StopHandlers(self._pass_on)
+
+    def _pass_on(self) -> None:
+        for rank in self._ranks:
+            with suppress(psutil.Error):
+                rank.terminate()  # Never SIGINT: a terminal sends that to the ranks too, and they would count two.
+
+    def close(self) -> None:
+        if self._handlers is not None:
+            self._handlers.remove()
 
 
 class Processes:
@@ -90,14 +111,19 @@ class Processes:
     def __init__(
         self, size: int, backend: str | None = None, threads: int | None = None, preload: Sequence[str] = ()
     ) -> None:
+        if not hasattr(os, "fork"):
+            raise RuntimeError(
+                "spawn starts its processes with os.fork, which this system lacks. Start the program with torchrun "
+                'and call sm.init(), or pass backend="simulated".'
+            )
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         cores = min(cores, psutil.cpu_count(logical=False) or cores)
         share = str(threads or os.environ.get("OMP_NUM_THREADS") or max(1, cores // size))
         ours, theirs = zip(*(Pipe() for _ in range(size + 1)))
         self._control, *self._ranks = ours
         descriptors = [connection.fileno() for connection in theirs]
-        code = (  # Imports leave little garbage, so the collector rests until they are done.
-            f"import gc, sys; gc.disable(); sys.path[:] = {list(map(str, sys.path))!r}; "
+        code = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
             "from shardmesh.comm.launch.launcher import main; "
             f"main({descriptors}, {backend!r}, {os.getpid()}, {list(preload)!r})"
         )
@@ -123,17 +149,19 @@ class Processes:
         """Runs a task from `pickle_task` on the first `size` processes."""
         self.reusable, self._jobs = False, self._jobs + 1
         meeting = f"/proc/self/fd/{self._files[0]}" if self._files else None
-        with _Master() as master:
+        with closing(_Master()) as master, closing(_SignalRelay()) as relay:
             for connection in self._ranks[:size]:
                 with suppress(ConnectionError):  # The launcher will tell how the rank died.
                     connection.send((master.port, size, os.getcwd(), meeting, self._jobs))
                     connection.send_bytes(task)
-            results, errors = self._collect(size, master)
+            results, errors = self._collect(size, master, relay)
         if errors:
             raise first_cause(errors)
         return [results[rank] for rank in range(size)]
 
-    def _collect(self, size: int, master: _Master) -> tuple[dict[int, Any], dict[int, BaseException]]:
+    def _collect(
+        self, size: int, master: _Master, relay: _SignalRelay
+    ) -> tuple[dict[int, Any], dict[int, BaseException]]:
         results: dict[int, Any] = {}
         errors: dict[int, BaseException] = {}
         deaths: dict[int, BaseException] = {}
@@ -156,7 +184,12 @@ class Processes:
                     reply = connection.recv_bytes()
                 except (EOFError, OSError):
                     continue
-                if isinstance(value := pickle.loads(reply), Failure):
+                if isinstance(value := pickle.loads(reply), TakesSignals):
+                    relay.add(value.pid)
+                    listening[connection] = rank
+                    with suppress(ConnectionError):
+                        connection.send(None)
+                elif isinstance(value, Failure):
                     errors[rank] = for_caller(value.rebuild(rank), rank, size)
                 else:
                     results[rank] = value

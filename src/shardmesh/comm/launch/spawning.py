@@ -12,8 +12,8 @@ from shardmesh.comm import job, registry
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
 from shardmesh.comm.launch.processes import Processes, first_cause, for_caller, pickle_task
+from shardmesh.comm.stopping import StopHandlers, has_signal
 from shardmesh.comm.transports.base import Members
-from shardmesh.comm.transports.shm import ShmBackend
 from shardmesh.comm.transports.simulator import Simulator
 
 T = TypeVar("T")
@@ -40,8 +40,6 @@ def spawn(
         return _simulate(fn, size, args, config)
     task = pickle_task(fn, args, backend, config)
     with Processes(size, backend) as processes:
-        if backend in (None, "shm") and size > 1:
-            ShmBackend().prepare()  # Any compiling is done while the launcher imports PyTorch.
         return processes.run(task, size)
 
 
@@ -68,8 +66,16 @@ def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: Co
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
     ranks, store = tuple(range(size)), dist.HashStore()
+    simulator = Simulator(size)
+    handlers: StopHandlers | None = None
+
+    def was_signalled() -> bool:
+        nonlocal handlers
+        handlers = handlers or StopHandlers()
+        return bool(handlers.received)
 
     def main(rank: int) -> None:
+        has_signal.set(lambda _: simulator.on_calling_thread(was_signalled))
         members = Members("world", rank, ranks, config, "world", store, exchange=lambda value: [value])
         try:
             results[rank] = run_rank(lambda: job.enter(Group(members, "simulated")), fn, _own_copy(args))
@@ -77,7 +83,11 @@ def _simulate(fn: Callable[..., T], size: int, args: tuple[Any, ...], config: Co
             error.add_note(f"Raised on rank {rank} of {size}.")
             errors[rank] = for_caller(error, rank, size)
 
-    Simulator(size).run(main)
+    try:
+        simulator.run(main)
+    finally:
+        if handlers is not None:
+            handlers.remove()
     if errors:
         raise first_cause(errors)
     return [results[rank] for rank in ranks]

@@ -1,16 +1,21 @@
 """Ranks as threads of one process, of which one runs at a time: quick, deterministic and open to a debugger."""
 
+import queue
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
+from typing import Any, TypeVar
 
 import torch
 
 from shardmesh._random import random_state, set_random_state
 from shardmesh.comm.runtime import Runtime, current
 from shardmesh.comm.transports.base import Transport
+
+T = TypeVar("T")
 
 
 class _Task:
@@ -37,6 +42,7 @@ class Simulator:
         self._running: SimulatedRank | None = None
         self._threads: list[threading.Thread] = []
         self._idle = threading.Event()
+        self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
 
     def run(self, main: Callable[[int], None]) -> None:
         """Runs `main(rank)` for every rank, until all threads have ended."""
@@ -44,7 +50,12 @@ class Simulator:
             rank.run(lambda index=rank.index: main(index))  # type: ignore[misc]
         try:
             self.pass_baton()
-            self._idle.wait()
+            while request := self._requests.get():
+                fn, future = request
+                try:
+                    future.set_result(fn())
+                except BaseException as error:
+                    future.set_exception(error)
         except KeyboardInterrupt:
             self.interrupted = True  # Each rank raises at its next collective.
             self._idle.wait(2)
@@ -53,6 +64,15 @@ class Simulator:
             set_random_state(self._outer_state, self._gpus)
         for thread in self._threads:
             thread.join()
+
+    def on_calling_thread(self, fn: Callable[[], T]) -> T:
+        """Lets a rank run `fn` on the thread that started the simulation, since only the main one handles signals."""
+        future: Future[T] = Future()
+        self._requests.put((fn, future))
+        while not wait_for([future], timeout=0.1).done:
+            if self.interrupted:
+                raise KeyboardInterrupt
+        return future.result()
 
     def start(self, rank: "SimulatedRank", job: Callable[[], None]) -> None:
         task = _Task(rank)
@@ -90,6 +110,7 @@ class Simulator:
                 wait.end(wait.transport.deadlock(waits))
         if not self.ready:
             self._idle.set()
+            self._requests.put(None)
             return
         task = self.ready.popleft()
         if task.rank is not self._running:

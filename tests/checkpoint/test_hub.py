@@ -264,9 +264,9 @@ def test_the_command_imports_nothing_that_a_checkpoint_names_and_survives_a_bad_
     model = models.llama()
     model.config.hidden_act = "of a later release"
     sm.save(tmp_path / "checkpoint", model)
-    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]) == 0
-    assert_equal(load_file(tmp_path / "out/model.safetensors"), gathered(model.state_dict()))
-    assert "also holds an adapter" in caplog.text
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "whole")]) == 0
+    assert_equal(load_file(tmp_path / "whole/model.safetensors"), gathered(model.state_dict()))
+    assert "Cannot rebuild" in caplog.text
 
 
 def test_any_other_model_exports_its_state_dict(ranks, tmp_path, capsys):

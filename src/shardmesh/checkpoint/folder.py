@@ -1,6 +1,7 @@
 """What makes changes to a folder durable, and keeps two writers apart."""
 
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -40,9 +41,37 @@ def sync(path: Path) -> None:
     if sys.platform != "win32":
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_descriptor(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """`os.fsync`, where the file system has it. SMB, for one, has none for folders."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def create_by_renaming(path: Path, scratch: Path) -> None:
+    """Makes an empty file at `path`. That shows, before any data is written, whether a rename can replace a file."""
+    try:
+        for each in (path, scratch):
+            each.touch(exist_ok=False)
+        try:
+            scratch.replace(path)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write to {path.parent}: its file system does not rename files ({error.strerror or error}), "
+                "so old files could not be replaced safely. Write to another file system, and copy the folder."
+            ) from error
+    except BaseException:
+        for each in (scratch, path):
+            with contextlib.suppress(OSError):
+                each.unlink()
+        raise
 
 
 def delete(path: Path, freeing_later: bool) -> None:

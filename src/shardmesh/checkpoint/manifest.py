@@ -6,7 +6,7 @@ import math
 import os
 import re
 import stat
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -213,6 +213,16 @@ class Manifest:
     def state(self, section: str, rank: int) -> Any:
         variants = self._state[section]
         return variants.get(rank, variants[0])
+
+    def states(self, section: str, rank: int) -> list[Any]:
+        """Every distinct value of a section, beginning with that of `rank`."""
+        return list(
+            {id(value): value for value in (self.state(section, rank), *self._state[section].values())}.values()
+        )
+
+    def weights(self, rank: int) -> dict[str, Any]:
+        """The model's state dict. If ranks held different layers it has them all, and else those of `rank`."""
+        return dict(ChainMap(*self.states("model", rank)))
 
     def tensor(self, key: str, rank: int) -> Saved:
         variants = self.tensors[key]

@@ -1,6 +1,9 @@
 """Optimizer state by parameter name, so that it fits the same model on any mesh."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,17 +44,46 @@ def _names(optimizer: Optimizer, model: nn.Module) -> list[dict[str, Tensor]]:
     return [{names[id(p)]: p for p in group["params"]} for group in optimizer.param_groups]
 
 
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that a wrapper such as Lookahead steps, which has the same groups. Otherwise itself."""
+    for inner in getattr(optimizer, "__dict__", {}).values():
+        if isinstance(inner, Optimizer) and inner is not optimizer and inner.param_groups is optimizer.param_groups:
+            return _innermost(inner)
+    return optimizer
+
+
+def _path_to_groups(packed: object) -> list[str] | None:
+    """The keys that lead to the usual entries of a state dict. A wrapper may keep them inside one of its own."""
+    if not isinstance(packed, Mapping):
+        return None
+    if "param_groups" in packed:
+        return []
+    for key, value in packed.items():
+        if isinstance(key, str) and (path := _path_to_groups(value)) is not None:
+            return [key, *path]
+    return None
+
+
 def encode_optimizer(optimizer: Optimizer, model: nn.Module, where: str, refer: Refer) -> dict[str, Any]:
-    packed, groups, state = dict(optimizer.state_dict()), [], {}
-    by_index = dict(packed.pop("state", {}))
+    other = packed = dict(optimizer.state_dict())
+    path = _path_to_groups(other)
+    if path is None:
+        raise CheckpointError(
+            f"The state dict of {type(optimizer).__name__} has no param_groups, so its state cannot be kept by name. "
+            "Pass the optimizer that it wraps, and the rest of its state in extra=."
+        )
+    for key in path:
+        packed[key] = dict(packed[key])
+        packed = packed[key]
+    by_index, groups, state = dict(packed.pop("state", {})), [], {}
     for group, options, parameters in zip(optimizer.param_groups, packed.pop("param_groups"), _names(optimizer, model)):
         groups.append({**options, "params": list(parameters)})
         indices = dict(zip(map(id, group["params"]), options["params"]))
         for name, parameter in parameters.items():
             if (index := indices[id(parameter)]) in by_index:
                 state[name] = encode(by_index.pop(index), f"{where}/{name}", _relative_to(parameter, refer))
-    rest = encode({"groups": groups, "shared": by_index, "other": packed}, where, refer)
-    return {"class": type(optimizer).__name__, "state": state, **rest}
+    rest = encode({"groups": groups, "shared": by_index, "other": other}, where, refer)
+    return {"class": type(_innermost(optimizer)).__name__, "state": state, "path": path, **rest}
 
 
 def _relative_to(parameter: Tensor, refer: Refer) -> Refer:
@@ -72,13 +104,20 @@ def _relative_to(parameter: Tensor, refer: Refer) -> Refer:
     return related
 
 
-def restore_optimizer(optimizer: Optimizer, model: nn.Module, saved: Any, reader: Reader) -> Callable[[], None]:
-    """Checks and reads `saved`, and returns the function that installs it. Until that runs, nothing has changed."""
-    named, groups = _names(optimizer, model), reader.value(saved["groups"])
-    unknown = any(option not in group for option in optimizer.defaults for group in groups)
-    if unknown and saved["class"] != type(optimizer).__name__:
+def restore_optimizer(
+    optimizer: Optimizer, model: nn.Module, variants: list[dict[str, Any]], reader: Reader
+) -> Callable[[], None]:
+    """Checks and reads the saved state, and returns the function that installs it. Until then nothing has changed.
+
+    `variants` has what each rank saved, beginning with this rank's.
+    """
+    named, inner = _names(optimizer, model), _innermost(optimizer)
+    saved = _joined(variants, {name for group in named for name in group})
+    groups, defaults = reader.value(saved["groups"]), getattr(inner, "defaults", {})
+    unknown = any(option not in group for option in defaults for group in groups)
+    if unknown and saved["class"] not in (type(inner).__name__, type(optimizer).__name__):
         raise CheckpointError(
-            f"The checkpoint holds the state of {saved['class']}, which does not fit {type(optimizer).__name__}. "
+            f"The checkpoint holds the state of {saved['class']}, which does not fit {type(inner).__name__}. "
             "Build the same optimizer, or load without one."
         )
     state, other = reader.value(saved["shared"]), reader.value(saved["other"])
@@ -89,7 +128,7 @@ def restore_optimizer(optimizer: Optimizer, model: nn.Module, saved: Any, reader
 
     def restore(node: Any, parameter: Tensor, step_on_host: bool) -> Any:
         slots = {id(item): key for key, item in node.items()} if isinstance(node, dict) else {}
-        present = optimizer.state.get(parameter)
+        present = getattr(inner, "state", {}).get(parameter)
 
         def tensor(reference: dict[str, Any]) -> Tensor:
             if reader.is_stranded(reference):
@@ -108,7 +147,7 @@ def restore_optimizer(optimizer: Optimizer, model: nn.Module, saved: Any, reader
         return decode(node, tensor)
 
     for own, parameters, group in zip(optimizer.param_groups, named, _matched(named, groups)):
-        options = {key: value for key, value in own.items() if key in optimizer.defaults} | group
+        options = {key: value for key, value in own.items() if key in defaults} | group
         options |= {key: own[key] for key in (*_KERNEL_OPTIONS, "param_names") if key in own}
         followers += [
             (x, own[key]) for key, x in group.items() if isinstance(x, Tensor) and isinstance(own.get(key), Tensor)
@@ -124,9 +163,25 @@ def restore_optimizer(optimizer: Optimizer, model: nn.Module, saved: Any, reader
     def install() -> None:
         for x, leader in followers:
             move(x, leader.device)
-        optimizer.load_state_dict({**other, "state": state, "param_groups": packed})
+        functools.reduce(operator.getitem, saved.get("path", []), other).update(state=state, param_groups=packed)
+        optimizer.load_state_dict(other)
 
     return install
+
+
+def _joined(variants: list[dict[str, Any]], names: set[str]) -> dict[str, Any]:
+    """The saved optimizer for these parameters. Where ranks held different layers, it joins those that were saved."""
+
+    def options(saved: dict[str, Any]) -> list[dict[str, Any]]:
+        return [group | {"params": None} for group in saved["groups"]]
+
+    parts = [part for part in variants if all(names.issuperset(group["params"]) for group in part["groups"])]
+    parts = [part for part in parts if options(part) == options(parts[0])] or variants[:1]
+    groups = [
+        alike[0] | {"params": list(dict.fromkeys(name for group in alike for name in group["params"]))}
+        for alike in zip(*(part["groups"] for part in parts))
+    ]
+    return parts[0] | {"groups": groups, "state": ChainMap(*(part["state"] for part in parts))}
 
 
 def _matched(named: list[dict[str, Tensor]], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardmesh.checkpoint.manifest import Manifest, Saved
 from shardmesh.checkpoint.models import fill, shard_of
-from shardmesh.checkpoint.tensorfile import BLOCK, whole_box
+from shardmesh.checkpoint.tensorfile import BLOCK, read_whole, whole_box
 from shardmesh.checkpoint.values import decode
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Replicate, Shard
@@ -42,6 +42,22 @@ class Reader:
 
     def section(self, name: str) -> Any:
         return self.manifest.state(name, self._group.rank)
+
+    def weights(self, names: set[str]) -> dict[str, Any]:
+        """The saved state dict. If ranks held different layers, a model with these names may be any of their parts."""
+        everything = self.manifest.weights(self._group.rank)
+        parts = [part for part in self.manifest.states("model", 0) if part.keys() <= names]
+        if names != set().union(*parts) or not parts:
+            return everything
+        return {name: node for name, node in everything.items() if name in names}
+
+    def are_equal(self, first: Saved, second: Saved) -> bool:
+        """Whether two saved tensors have the same values, as a tied weight has that two ranks held apart."""
+        if first is second:
+            return True
+        for saved in (first, second):
+            saved.verify([whole_box(saved.shape)], self._scratch)
+        return first.dtype == second.dtype and torch.equal(read_whole(first), read_whole(second))
 
     def saved(self, reference: dict[str, Any], target: Tensor | None = None) -> Saved:
         """The ranks of a mesh hold one value, so they all take the variant of its first rank."""

@@ -1,12 +1,9 @@
 """`save`: the ranks write new files beside the old ones, and one rename of the manifest switches between them."""
 
-import atexit
 import contextlib
 import json
-import logging
 import os
 import secrets
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,27 +14,33 @@ from torch import Tensor, nn
 from shardmesh._random import random_state
 from shardmesh.checkpoint import manifest
 from shardmesh.checkpoint.assignment import Task, assign, holding
-from shardmesh.checkpoint.collector import collector_paused
-from shardmesh.checkpoint.folder import PathLike, as_folder, claimed, delete, finish_freeing, sync, writing_to
+from shardmesh.checkpoint.background import raise_unseen_failure, start_saving
+from shardmesh.checkpoint.folder import (
+    PathLike,
+    as_folder,
+    claimed,
+    create_by_renaming,
+    delete,
+    finish_freeing,
+    sync,
+    sync_descriptor,
+    writing_to,
+)
+from shardmesh.checkpoint.interrupts import uninterrupted
 from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
 from shardmesh.checkpoint.ranks import holders
 from shardmesh.checkpoint.reader import encode_layout
 from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
 from shardmesh.checkpoint.values import encode
-from shardmesh.comm import Group, Handle, RankLocal
+from shardmesh.comm import Group, Handle
 from shardmesh.comm.agreement import on_first, raising_together, together
 from shardmesh.comm.pages import fresh
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.layout import Box
 from shardmesh.tensor import DTensor
 
-_logger = logging.getLogger("shardmesh")
-_latest: "RankLocal[_Background | None]" = RankLocal(lambda: None)
-_quiet_groups: RankLocal[weakref.WeakKeyDictionary[Group, Group]] = RankLocal(weakref.WeakKeyDictionary)
 
-
-@collector_paused()
 def save(
     path: PathLike,
     model: nn.Module,
@@ -57,63 +60,20 @@ def save(
     """
     folder, model = as_folder(path), unwrap(model)
     group = holders(tensors_of(model).values(), group)
-    state = _State()
-
-    with raising_together(group, "save"):
-        finish_saving(raising=True)
-        collected = state.collect(model, as_list(optimizer), extra, group)
-    trees, holdings = zip(*group.all_gather_object(collected, label="save"))
-    table, tasks = assign(holdings)
-    contents = {"ranks": group.size, "description": describe(model), "state": _merge(trees), "tensors": table}
-    job = _Save(folder, contents, state.pieces(tasks[group.rank]))
-    if not async_op:
-        job.run(group)
-        return None
-    together(group, "save: snapshot", job.snapshot)
-    quiet = _quiet_groups.get().get(group)
-    if quiet is None or quiet.closed:  # Its own order, so that training's collectives never wait for the disk.
-        quiet = _quiet_groups.get()[group] = group.duplicate("checkpoint")
-    handle = _Background(quiet.submit(lambda: job.run(quiet)))
-    _latest.set(handle)
-    return handle
-
-
-class _Background(Handle[None]):
-    """The handle of an asynchronous save. It knows whether anyone has seen its error."""
-
-    def __init__(self, running: Handle[None]) -> None:
-        super().__init__()
-        self.seen = False
-        running.add_done_callback(self._adopt)
-
-    def _adopt(self, running: Handle[None]) -> None:
-        try:
-            self._value = running.wait()
-        except BaseException as error:
-            self._error = error
-            _logger.error("An asynchronous save failed: %s", error)
-        self._finish()
-
-    def wait(self) -> None:
-        self._event.wait()
-        self.seen = True
-        super().wait()
-
-
-def finish_saving(*, raising: bool) -> None:
-    """Waits for this rank's asynchronous save. With `raising`, a failure that nobody has seen is raised now."""
-    if (handle := _latest.get()) is not None:
-        handle._event.wait()
-        if raising and not handle.seen:
-            try:
-                handle.wait()
-            except Exception as error:
-                raise CheckpointError(f"The asynchronous save before this one failed. {error}") from error
-
-
-atexit.register(finish_saving, raising=False)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _latest.set(None))
+    with uninterrupted("sm.save", group):
+        state = _State()
+        with raising_together(group, "save"):
+            raise_unseen_failure("The asynchronous save before this one")
+            collected = state.collect(model, as_list(optimizer), extra, group)
+        trees, holdings = zip(*group.all_gather_object(collected, label="save"))
+        table, tasks = assign(holdings)
+        contents = {"ranks": group.size, "description": describe(model), "state": _merge(trees), "tensors": table}
+        job = _Save(folder, contents, state.pieces(tasks[group.rank]))
+        if not async_op:
+            job.run(group)
+            return None
+        together(group, "save: snapshot", job.snapshot)
+        return start_saving(group, job.run)
 
 
 class _State:
@@ -207,10 +167,10 @@ class _Save:
 
     @contextlib.contextmanager
     def _owning(self, timeout: float) -> Iterator[str]:
-        folder, token = self._folder, secrets.token_hex(8)
+        folder, token = self._folder, _new_token()
         with writing_to(folder), claimed(folder, timeout / 2):
             self._tidy()
-            (folder / manifest.pending_file(token)).touch(exist_ok=False)
+            create_by_renaming(folder / manifest.pending_file(token), folder / manifest.pending_file(_new_token()))
             if not (folder / manifest.NAME).exists():
                 sync(folder)  # Data that outlived its pending file would pass for a checkpoint that lost its manifest.
             yield token
@@ -262,7 +222,6 @@ class _Save:
             "header_checksum": digest(start),
         }, entries
 
-    @collector_paused()
     def _commit(self, token: str, written: list[Any]) -> list[str]:
         """Returns the files that are no longer needed."""
         folder, contents = self._folder, self._contents
@@ -278,11 +237,15 @@ class _Save:
             with pending.open("r+b") as file:
                 file.write(text)
                 file.flush()
-                os.fsync(file.fileno())
+                sync_descriptor(file.fileno())
             sync(folder)
             pending.replace(folder / manifest.NAME)
             sync(folder)
             return sorted(name for name, owner in manifest.own_files(folder).items() if owner != token)
+
+
+def _new_token() -> str:
+    return secrets.token_hex(8)
 
 
 def _unshared(folder: Path, rank: int) -> str:

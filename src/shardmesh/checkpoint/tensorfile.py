@@ -3,6 +3,7 @@
 The library wants all tensors at once and maps whole files. This moves bytes straight between files and shards.
 """
 
+import contextlib
 import ctypes
 import json
 import math
@@ -17,6 +18,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from shardmesh.checkpoint.folder import sync_descriptor
 from shardmesh.errors import CheckpointError
 from shardmesh.layout import Box
 
@@ -29,6 +31,7 @@ DTYPES = {
     **{f"U{dtype.itemsize * 8}": dtype for dtype in (torch.uint8, torch.uint16, torch.uint32, torch.uint64)},
     **{"BF16": torch.bfloat16, "BOOL": torch.bool, "C64": torch.complex64},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -110,7 +113,7 @@ class Writer:
     def __exit__(self, kind: object, *_: object) -> None:
         with self._file:
             if kind is None:
-                os.fsync(self._file.fileno())
+                sync_descriptor(self._file.fileno())
 
     def write(self, data: bytes | memoryview) -> None:
         view = memoryview(data)
@@ -120,7 +123,8 @@ class Writer:
         if self.size - self._flushed >= 2 * BLOCK and hasattr(os, "posix_fadvise"):
             # This starts the write-back of dirty pages, so the disk works while we copy, and drops those that are on
             # disk. The next writes then reuse them, rather than take new memory or push the user's data out of cache.
-            os.posix_fadvise(self._file.fileno(), 0, self.size, os.POSIX_FADV_DONTNEED)
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, self.size, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
 
     def append(self, tensor: Tensor) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
@@ -122,6 +123,15 @@ class Order:
     def is_inside(self) -> bool:
         """Whether the caller is one of the functions that this order runs."""
         return self._runner == threading.get_ident()
+
+    def is_held_by_caller(self) -> bool:
+        """Whether the turn is this thread's, as it is in a signal handler that has interrupted a call."""
+        deadline = time.monotonic() + 1
+        while self.turn.locked() and self._runner is None:  # Any other thread signs its turn within moments.
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.001)
+        return self.is_inside()
 
     def run(self, fn: Callable[[], T]) -> T:
         if self.is_inside():

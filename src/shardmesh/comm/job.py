@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -83,9 +83,17 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+before_shutdown: list[Callable[[], None]] = []
+"""Functions that finish a rank's work in the background, and raise if that has failed."""
+
+
 def shutdown() -> None:
     """Leaves the job, closing every group of this rank. Shutting down twice is harmless."""
-    leave(drain=True)
+    try:
+        for finish in before_shutdown:
+            finish()
+    finally:
+        leave(drain=True)
 
 
 def enter(group: Group) -> Group:

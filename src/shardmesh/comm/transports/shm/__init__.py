@@ -2,7 +2,7 @@
 
 `programs` turns a call into a list of copies and reductions, `engine` runs such a list, and `transport` deals with
 whatever interrupts it. `shortcuts` takes a repeated call straight to the engine. Numba compiles the engine, or loads it
-from its cache, when `transport` is imported, which waits until some ranks are known to share a host.
+from its cache, when these modules are imported, which waits until some ranks are known to share a host.
 """
 
 import gc
@@ -78,6 +78,9 @@ def _load() -> None:
     gc.disable()
     try:
         importlib.import_module(f"{__name__}.shortcuts")
+        if not gc.get_freeze_count():  # This files the new objects as old, or the next collections would visit them.
+            gc.freeze()
+            gc.unfreeze()
     finally:
         if was_enabled:
             gc.enable()

@@ -1,52 +1,151 @@
-"""Opening Gloo's connections between all members of a group."""
+"""Gloo's connections, which move large tensors straight from and into their memory.
+
+A wait in Gloo cannot be polled or interrupted, and is never woken by a peer that dies in the middle of a message. So
+only a helper thread calls Gloo, and the caller waits for that.
+"""
 
 import ctypes
 import ipaddress
 import os
 import socket
-import stat
+import time
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from queue import Empty, SimpleQueue
 
+import psutil
 import torch.distributed as dist
 
 from shardmesh._torch.distributed import make_gloo
-from shardmesh.comm.transports.base import Members
-from shardmesh.errors import CommunicationError
+from shardmesh.comm.runtime import Worker
+from shardmesh.comm.transports.base import Members, Tensors
+from shardmesh.comm.transports.network import sockets
+from shardmesh.comm.transports.network.links import TICK
 
-_owned: "weakref.WeakSet[Connections]" = weakref.WeakSet()
+_SPARE_FILES = 16
+"""For Gloo's own use, and for telling the other ranks of a failure."""
+
+_all: "weakref.WeakSet[Connections]" = weakref.WeakSet()
 
 
 class Connections:
-    """A Gloo backend, and the sockets that it opened."""
+    """A Gloo backend that connects two members when they first need it. It is ready once it has all `addresses`.
 
-    def __init__(self, members: Members) -> None:
-        self._store, before = _Rendezvous(members), _sockets()
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        address = _address(members, needed=not interface)
+    Attributes:
+        own_address: The key and the value, as JSON can hold them, that Gloo needs every other member to have.
+        peers: The members that it has connected to.
+    """
+
+    def __init__(self, members: Members, ip: str) -> None:
+        self._members, self._store = members, _Addresses()
         try:
             with _without_preemption():
-                device = dist.ProcessGroupGloo.create_device(address, interface, lazy_init=False)
-            self.gloo = make_gloo(self._store, members.rank, members.size, device, patience(members))
-        except CommunicationError:
-            raise
+                device = dist.ProcessGroupGloo.create_device(ip, "", lazy_init=True)
+            self._gloo = make_gloo(self._store, members.rank, members.size, device, patience(members))
         except RuntimeError as error:
-            raise CommunicationError(
-                f'rank {members.rank} of group "{members.name}" could not connect through {interface or address}: '
-                f"{error}\nSet GLOO_SOCKET_IFNAME to an interface on which the hosts can reach each other.",
-                rank=members.rank,
-                backend=members.backend,
-            ) from None
-        finally:
-            del self._store.exchange  # It refers to the parent group.
-        self.sockets = _sockets() - before
-        for descriptor, _ in self.sockets:
-            with suppress(OSError):
-                os.set_inheritable(descriptor, False)
-        _owned.add(self)
+            raise sockets.unreachable(members, f"rank {members.rank} cannot use Gloo at {ip}: {error}") from None
+        ((key, self._listening),) = self._store.values.items()
+        self.own_address = [key, self._listening.hex()]
+        self.peers: set[int] = set()
+        self._helper = Worker(f"shardmesh {members.name} gloo")
+        self._is_busy = False
+        _all.add(self)
+
+    def learn(self, addresses: Collection[list[str]]) -> None:
+        """Takes every member's `own_address`."""
+        self._store.values.update({key: bytes.fromhex(value) for key, value in addresses})
+
+    def transfer(
+        self,
+        outgoing: Mapping[int, Tensors],
+        incoming: Mapping[int, Tensors],
+        tag: int,
+        watch: Callable[[float, Collection[int]], None],
+    ) -> int | None:
+        """Sends and receives tensors, by peer. Returns the peer whose connection ended first, if one did.
+
+        `watch` runs at every tick. It takes when the last tensor arrived and the peers that are still awaited.
+        """
+        gloo, store, timeout = self._gloo, self._store, patience(self._members)
+        # Connecting blocks until the peer does too. In ascending order, no ranks can wait for each other in a circle.
+        peers = sorted({*outgoing, *incoming})
+        operations = deque(
+            (peer, start, x)
+            for peer in peers
+            for start, tensors in ((gloo.recv, incoming), (gloo.send, outgoing))
+            for x in tensors.get(peer, ())
+        )
+        outcome: SimpleQueue[int | None] = SimpleQueue()
+
+        def run(_: object = store) -> None:  # Gloo reads the store as it connects, but does not keep it alive.
+            works, peer = [], None
+            try:
+                for peer, start, x in list(operations):
+                    works.append((peer, start([x], peer, tag)))
+                for peer, work in works:  # noqa: B007
+                    work.wait(timeout)
+                    operations.popleft()
+                peer = None
+            except RuntimeError:
+                pass
+            outcome.put(peer)
+
+        self._is_busy = True
+        self._helper.run(run)
+        started, left = time.monotonic(), len(operations)
+        while True:
+            with suppress(Empty):
+                ended = outcome.get(timeout=TICK)
+                break
+            if len(pending := operations.copy()) < left:
+                started, left = time.monotonic(), len(pending)
+            watch(started, {peer for peer, _, _ in pending})
+        self._is_busy = ended is not None
+        if not self.peers.issuperset(peers):
+            self.peers.update(peers)
+            for descriptor in self.descriptors():
+                with suppress(OSError):
+                    os.set_inheritable(descriptor, False)
+        return ended
+
+    def descriptors(self) -> list[int]:
+        """Gloo's sockets. It does not list them, but each has an end at an address that a member has published."""
+        published = b"".join(self._store.values.values())
+        return [
+            each.fd
+            for each in psutil.Process().net_connections("tcp")
+            if _as_in_sockaddr(*each.laddr) in self._listening
+            or (each.raddr and _as_in_sockaddr(*each.raddr) in published)
+        ]
+
+    def close(self) -> None:
+        """Ends a transfer that is under way, so that it writes to no tensor after its call has raised."""
+        if not self._is_busy:
+            return self._helper.stop()
+        with suppress(OSError):
+            for descriptor in self.descriptors():
+                with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                    if not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                        connection.shutdown(socket.SHUT_RDWR)
+        time.sleep(TICK)  # A thread that leaves Gloo only while the interpreter ends would abort the process.
+        return None
+
+
+def check_room(members: Members, count: int) -> None:
+    """Raises unless `count` more connections fit within the limit on open files: Gloo would abort the process."""
+    probes: list[int] = []
+    try:
+        probes.append(os.open(os.devnull, os.O_RDONLY))
+        while len(probes) < count + _SPARE_FILES:
+            probes.append(os.dup(probes[0]))
+    except OSError:
+        raise sockets.too_many_files(members, members.rank) from None
+    finally:
+        for probe in probes:
+            os.close(probe)
 
 
 def patience(members: Members) -> timedelta:
@@ -54,47 +153,27 @@ def patience(members: Members) -> timedelta:
     return timedelta(seconds=min(members.config.timeout, 1e8) + 5)
 
 
-class _Rendezvous(dist.Store):
-    """Every rank sets its address and then reads all the others', which is one exchange among the members.
+class _Addresses(dist.Store):
+    """In place of the job's store, which would not notice a dead rank, and would keep the keys."""
 
-    Unlike the job's store, that notices a dead rank, and leaves no keys behind.
-    """
-
-    def __init__(self, members: Members) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.exchange = members.exchange
-        self._values: dict[str, str] = {}
+        self.values: dict[str, bytes] = {}
 
-    def set(self, key: str, value: Any) -> None:
-        self._values.update(self.exchange([key, value.hex()]))
+    def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
+        self.values[key] = value
 
     def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._values[key])
+        return self.values[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         pass
 
 
-def _address(members: Members, needed: bool) -> str:
-    """This host's address on the way to the job's store. A host's name often stands for an address that is no use."""
-    store: Any = members.store
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    own = _route(store.host if isinstance(store, dist.TCPStore) else socket.gethostname()) if needed else ""
-    others = [other for other in members.exchange(own) if other and not ipaddress.ip_address(other).is_loopback]
-    if own and others and own not in others:  # The store is on this host, under a name for its loopback.
-        return _route(others[0])
-    return own
-
-
-def _route(host: str) -> str:
-    """The local address from which packets would go to `host`. Connecting a datagram socket sends none."""
-    with suppress(OSError):
-        for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)):
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(target)
-                return probe.getsockname()[0]
-    return "127.0.0.1"
+def _as_in_sockaddr(ip: str, port: int) -> bytes:
+    """A port and an address as they follow each other in C. For IPv6, an empty flow label lies between."""
+    address = ipaddress.ip_address(ip)
+    return port.to_bytes(2) + bytes(4 if address.version == 6 else 0) + address.packed
 
 
 @contextmanager
@@ -116,23 +195,13 @@ def _without_preemption() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _sockets() -> set[tuple[int, int]]:
-    """The descriptors of this process's sockets, each with its inode, since a descriptor may be reused."""
-    found = set()
-    for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
-        with suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                found.add((descriptor, status.st_ino))
-    return found
-
-
 def _disown() -> None:
-    """A forked child's copies of the sockets would hide its parent's death from the other ranks."""
-    inherited = _sockets() if _owned else set()
-    for connections in _owned:
+    """A forked child's copies of Gloo's sockets would keep its parent's peers sending to nobody."""
+    for connections in list(_all):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connections))  # Gloo's destructor would wait for lost threads.
-        for descriptor, _ in connections.sockets & inherited:
+        for descriptor in connections.descriptors():
             os.close(descriptor)
+    _all.clear()
 
 
 if hasattr(os, "register_at_fork"):

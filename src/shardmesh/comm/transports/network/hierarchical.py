@@ -9,30 +9,46 @@ from shardmesh.comm.calls import Call, ReduceOp, widened
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
 from shardmesh.comm.transports.network.gloo import Counts, GlooBackend, GlooTransport, Runs
+from shardmesh.comm.transports.network.headers import DigestsDiffer, as_tensor
 from shardmesh.comm.transports.shm import ShmBackend, segment
-from shardmesh.errors import CommunicationError, PeerLostError, RankMismatchError
+from shardmesh.errors import CommunicationError, PeerLostError
 
 
 class HierarchicalTransport(GlooTransport):
     """`local` joins the ranks of this host, and numbers them by their seats in it.
 
-    It knows nothing of other hosts, so its errors are told again from the links, which reach every rank.
+    It knows nothing of other hosts, so its errors are told again from the news, which reaches every rank.
     """
 
     def __init__(self, members: Members, hosts: Sequence[Sequence[int]], local: Transport) -> None:
         super().__init__(members, hosts)
         self._local = local
         self._seat = self._seats[self.rank]
-        self._keepers = [self._seats[rank] % len(self._home) for rank in range(self.size)]
+        self._agent_seats = [self._seats[rank] % len(self._home) for rank in range(self.size)]
         local.expired = self._watch_from_home  # type: ignore[method-assign]
+        local.mismatch = self._differ_at_home  # type: ignore[method-assign, assignment]
 
     def _watch_from_home(self, started: float) -> bool:
         """Runs whenever a wait in shared memory wakes."""
-        self.watch(started, ())
+        self.watch(started)
         return False
 
+    def _differ_at_home(self, texts: Sequence[str], remedy: str = "") -> Exception:
+        """After the headers have met, only settled calls can differ, and no other host waits to hear of it."""
+        if self.needs_everyone:
+            return DigestsDiffer()
+        return self._disagreement("ranks disagree in a settled call", dict(zip(self._home, texts)), "This is a bug.")
+
     def _at_home(
-        self, method: str, call: Call, inputs: Tensors, outputs: Tensors, counts: Callable[[], Counts] = tuple
+        self,
+        method: str,
+        call: Call,
+        inputs: Tensors = (),
+        outputs: Tensors = (),
+        counts: Callable[[], Counts] = tuple,
+        *,
+        root: int = 0,
+        after_network: bool = False,
     ) -> None:
         """Runs one stage of `call` among this host's ranks, under the digest of the whole."""
         self.stage += 1
@@ -42,54 +58,62 @@ class HierarchicalTransport(GlooTransport):
             if method == "all_to_all":  # Its tensors differ between ranks, and `nbytes` may not.
                 nbytes = call.nbytes
             op = ReduceOp.SUM if call.op is ReduceOp.AVG else call.op  # The last stage divides.
-            stage = call.cache[key] = Call(
-                call.name, op=op, root=self._keepers[call.root], counts=counts(), nbytes=nbytes
-            )
+            stage = call.cache[key] = Call(call.name, op=op, root=root, counts=counts(), nbytes=nbytes)
             stage.digest, stage.text = call.digest, call.text
-        self._local.expects_delay = method in ("broadcast", "all_gather")  # These follow an exchange between hosts.
+        self._local.expects_delay = after_network
         try:
             getattr(self._local, method)(stage, inputs, outputs) if inputs else self._local.barrier(stage)
-        except CommunicationError as error:
-            if error.backend != self._local.members.backend:
+        except PeerLostError as error:
+            if error.backend != self._local.members.backend or error.peer is None:
                 raise
-            if isinstance(error, RankMismatchError):
-                raise self.dispute() from None
-            if isinstance(error, PeerLostError) and error.peer is not None:
-                raise self.missed(self._home[error.peer]) from None
-            raise
+            raise self.missed(self._home[error.peer]) from None
+
+    def _join_at_home(self, call: Call, data: bytearray, lengths: Sequence[int]) -> bytearray:
+        if joined := bytearray(sum(lengths)):
+            self._at_home("all_gather", call, [as_tensor(data)], [as_tensor(joined)], lambda: [lengths])
+        else:
+            self._at_home("barrier", call)
+        return joined
+
+    def _all_reduce_at_home(self, call: Call, tensors: Tensors) -> None:
+        self._at_home("all_reduce", call, tensors, tensors)
+
+    def _tell_home(self, call: Call, result: bytearray | None) -> bytearray | None:
+        """A leader that has no result makes another call than the others, so they all find that digests differ."""
+        try:
+            if result is None:
+                self._at_home("barrier", Call("explain"))
+            else:
+                tensors = [as_tensor(result)] if result else []
+                self._at_home("broadcast", call, tensors, tensors, after_network=self._node is None)
+        except DigestsDiffer:
+            return None
+        return result
 
     def _kept(self, runs: Runs) -> Counts:
         """For each run, the counts that give all of it to the rank of this host that is its owner's agent."""
         seats = range(len(self._home))
         return [
-            [x.numel() * (seat == keeper) for seat in seats] for keeper, row in zip(self._keepers, runs) for x in row
+            [x.numel() * (seat == agent) for seat in seats] for agent, row in zip(self._agent_seats, runs) for x in row
         ]
 
-    def _meet_at_home(self, call: Call) -> None:
-        self._at_home("barrier", call, (), ())
-
     def _broadcast_at_home(self, call: Call, tensors: Tensors) -> None:
-        self._at_home("broadcast", call, tensors, tensors)
+        self._at_home("broadcast", call, tensors, tensors, root=self._agent_seats[call.root], after_network=True)
 
     def _spread_at_home(self, call: Call, runs: Runs) -> None:
-        own = [x if keeper == self._seat else x.new_empty(0) for keeper, row in zip(self._keepers, runs) for x in row]
-        self._at_home("all_gather", call, own, [x for row in runs for x in row], lambda: self._kept(runs))
+        own = [x if agent == self._seat else x.new_empty(0) for agent, row in zip(self._agent_seats, runs) for x in row]
+        every = [x for row in runs for x in row]
+        self._at_home("all_gather", call, own, every, lambda: self._kept(runs), after_network=True)
 
     def _reduce_at_home(self, call: Call, runs: Runs) -> dict[int, Tensors]:
         runs = [self._widened(row) for row in runs]
         shares = [
-            [self._scratch.take(x.numel() * (keeper == self._seat), x.dtype) for x in row]
-            for keeper, row in zip(self._keepers, runs)
+            [self._scratch.take(x.numel() * (agent == self._seat), x.dtype) for x in row]
+            for agent, row in zip(self._agent_seats, runs)
         ]
         inputs, outputs = ([x for row in rows for x in row] for rows in (runs, shares))
         self._at_home("reduce_scatter", call, inputs, outputs, lambda: self._kept(runs))
         return {rank: shares[rank] for rank in (self.rank, *self._clients)}
-
-    def _all_reduce_at_home(self, call: Call, inputs: Tensors) -> Tensors:
-        inputs = self._widened(inputs)
-        shares = [self._scratch.take(x.numel(), x.dtype) for x in inputs]
-        self._at_home("all_reduce", call, inputs, shares)
-        return shares
 
     def _widened(self, runs: Tensors) -> Tensors:
         """A host's share of half precision stays in float32, so that the result is rounded once, wherever ranks run."""
@@ -133,7 +157,9 @@ class HierarchicalBackend:
             local = ShmBackend().create(neighbours)
         # Ranks that look like neighbours, but cannot map each other's memory, count as hosts of their own.
         firsts = members.exchange(members.rank if local is None else home[0])
-        hosts = [[rank for rank, first in enumerate(firsts) if first == leader] for leader in sorted(set(firsts))]
+        hosts: dict[int, list[int]] = {}
+        for rank, first in enumerate(firsts):
+            hosts.setdefault(first, []).append(rank)
         if local is None:
             local = Alone(members.select([members.rank], backend="shm"))
-        return HierarchicalTransport(members, hosts, local)
+        return HierarchicalTransport(members, list(hosts.values()), local)

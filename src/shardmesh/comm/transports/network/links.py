@@ -1,258 +1,168 @@
-"""Messages between two ranks, and news of whether the other is still there.
+"""A stream of bytes each way between two ranks, for headers, small tensors and point-to-point messages.
 
-A wait in Gloo cannot be polled or interrupted, ends every connection when it times out, and is never woken by a peer
-that dies in the middle of a message. So only helper threads wait in Gloo, and callers wait for them.
+Note [One connection each way]
+A rank writes only to a connection that it opened, and reads only from one that it accepted. So either may begin, with
+no handshake. And what a rank has written arrives even if it exits at once: closing a socket loses unsent bytes only if
+there are unread ones.
+
+Note [Who reads]
+The thread that waits for bytes reads them itself, straight into their place, since a hand-over between threads costs
+more than a small message does. When nobody waits, the listener takes what arrives, so that no sender is held up.
 """
 
-import ctypes
-import json
+import asyncio
 import os
-import struct
+import selectors
+import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
-from enum import IntEnum
-from queue import SimpleQueue
-from typing import Any
 
-import torch
-from torch import Tensor
+from shardmesh.comm.transports.network import sockets
+from shardmesh.comm.transports.network.listener import Address, Message, Selector, encode, readable
 
-from shardmesh.comm.packing import copy_bytes
-from shardmesh.comm.pages import fresh
-from shardmesh.comm.transports.base import Members, Tensors
-from shardmesh.comm.transports.network.connect import Connections
+Watch = Callable[[float], None]
+"""Runs at every tick of a wait. It takes when the wait began, and raises if the wait should end."""
 
-Body = bytes | Tensor
-"""Bytes that have arrived."""
-
-_INLINE = 4 << 20
-"""The bytes that may travel with headers, shared among a group's links. Copying them costs less than a round trip."""
-_COPIED = 64 << 10
-"""A body of up to this many bytes is copied out of the inbox. A longer one keeps its buffer, which is then reused."""
-_KEPT = 32 << 20
-"""The longest buffer that is kept for reuse."""
-_HEADER = struct.Struct("<qqqq")  # Kind, messages received so far, a number, the length of the body.
-_FOREVER = timedelta(days=36500)
+TICK = 0.1
+_CHUNK = 256 << 10
 
 
-def empty(nbytes: int) -> Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-
-
-def pack(tensors: Tensors, address: int) -> None:
-    for x in tensors:
-        copy_bytes(address, x.data_ptr(), x.nbytes)
-        address += x.nbytes
-
-
-def unpack(body: Body, tensors: Tensors) -> None:
-    address = body.data_ptr() if isinstance(body, Tensor) else ctypes.cast(body, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
-    for x in tensors:
-        copy_bytes(x.data_ptr(), address, x.nbytes)
-        address += x.nbytes
-
-
-class Tag(IntEnum):
-    HEADER = 0
-    COLLECTIVE = 1
-    MAIL = 2
-    NEVER = 3
-
-
-class Kind(IntEnum):
-    """What a message is, and so what its number means."""
-
-    CALL = 0  # The call's digest.
-    MAIL = 1  # The size of the data, which follows by itself if it is not the body.
-    PING = 2
-    PONG = 3  # How many collectives the sender has entered.
-    DISPUTE = 4  # The collective at which digests differed. The body is the sender's call in words.
-    FAREWELL = 5  # How many collectives the sender has finished. The body says why it leaves.
+class LinkEnded(Exception):
+    """The rank at the other end has closed the link, or died."""
 
 
 class Link:
-    """This rank's end of a connection. Its reader sorts what arrives, and puts None in the queues when it ends.
+    """This rank's end of a link. One thread at a time may write, and one may read.
 
-    Attributes:
-        answer: The number in the peer's latest PONG.
-        disputes: The peer's call in words, by collective.
-        finished: The number in the peer's FAREWELL, or None if it has sent none.
-        gone: When the peer was first known to have left or died.
+    Args:
+        greeting: What tells the peer which link a new connection belongs to.
+        rest: For how many seconds the listener leaves the link alone after a thread has read from it.
     """
 
-    def __init__(self, links: "Links", gloo: Any, peer: int) -> None:
-        self.peer = peer
-        self.calls: SimpleQueue[tuple[int, Body] | None] = SimpleQueue()
-        self.mail: SimpleQueue[Body | None] = SimpleQueue()
-        self.answer: int | None = None
-        self.disputes: dict[int, str] = {}
-        self.finished: int | None = None
-        self.cause: dict[str, Any] = {}
-        self.gone: float | None = None
-        self._links, self._gloo = links, gloo
-        self._posting = threading.RLock()
-        self._sent = self._received = 0
-        # Gloo stalls the connection if a pending send is freed. Each entry is a send's work and its message.
-        self._unconfirmed: deque[tuple[Any, Tensor]] = deque()
-        self._said_farewell = False
-        self._inbox = links.buffer(_HEADER.size + links.inline)
-        self._listening = self.start("recv", self._inbox, Tag.HEADER)
-        self.reader = threading.Thread(target=self._read, name=f"shardmesh link {peer}", daemon=True)
+    def __init__(self, address: Address, greeting: Message, rest: float) -> None:
+        self._address, self._greeting, self._rest = address, greeting, rest
+        self._outgoing: socket.socket | None = None
+        self._incoming: socket.socket | None = None
+        self._connecting, self._reading = threading.Lock(), threading.Lock()
+        self._accepted = threading.Event()
+        self._arrivals = Selector()
+        self._unread: deque[memoryview] = deque()
+        self._was_read = self._ended = False
+        self._refused_at: float | None = None
 
-    def start(self, verb: str, tensor: Tensor, tag: Tag) -> Any:
-        """Starts a send or recv. Returns Gloo's work, or None if the connection has ended."""
-        gloo = self._gloo
-        with suppress(RuntimeError):
-            if gloo is not None:
-                return getattr(gloo, verb)([tensor], self.peer, tag)
-        self._note_gone()
-        return None
+    def connect(self, watch: Watch) -> None:
+        """Opens the outgoing connection, unless that has been tried. Raises OSError if the fault is not the peer's."""
+        with self._connecting:
+            if self._outgoing is not None:
+                return
+            self._outgoing = connection = sockets.new_socket(self._address.ip)
+            try:
+                with suppress(BlockingIOError):
+                    connection.connect((self._address.ip, self._address.port))
+                _wait_until_writable(connection, watch)
+                if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    raise OSError(code, os.strerror(code))
+                connection.sendall(encode({"token": self._address.token, **self._greeting}))
+            except ConnectionError:
+                self._refused_at = time.monotonic()
 
-    def post(self, kind: Kind, number: int = 0, tensors: Tensors = (), text: str = "") -> Any:
-        """Sends a message without waiting. Its body is a copy of `tensors`, or else `text`."""
-        words = text.encode()
-        length = sum([x.nbytes for x in tensors]) + len(words)
-        message = empty(_HEADER.size + length) if length <= _COPIED else self._links.buffer(_HEADER.size + length)
-        pack(tensors, message.data_ptr() + _HEADER.size)
-        with self._posting:
-            if self._said_farewell:
-                return None
-            self._said_farewell = kind is Kind.FAREWELL
-            start = _HEADER.pack(kind, self._received, number, length) + words
-            copy_bytes(message.data_ptr(), start, len(start))
-            work = self.start("send", message, Tag.HEADER)
-            if work is not None:
-                self._sent += 1
-                self._unconfirmed.append((work, message))
-            return work
+    def write(self, data: memoryview, watch: Watch) -> None:
+        """Returns once the system has taken all of `data`. The link must have been connected."""
+        assert self._outgoing is not None
+        while data:
+            try:
+                data = data[self._outgoing.send(data) :]
+            except BlockingIOError:
+                _wait_until_writable(self._outgoing, watch)
+            except OSError:
+                raise LinkEnded from None
 
-    def forget(self, work: Any) -> None:
-        """Frees the messages up to that of `work`, which has left."""
-        with self._posting:
-            while any(other is work for other, _ in self._unconfirmed):
-                self._links.reuse(self._unconfirmed.popleft()[1])
+    def read(self, target: memoryview, watch: Watch) -> None:
+        """Fills `target` with the next bytes."""
+        with self._reading:
+            while target:
+                self._was_read = True
+                if self._unread:
+                    chunk = self._unread.popleft()
+                    count = min(len(chunk), len(target))
+                    target[:count] = chunk[:count]
+                    if count < len(chunk):
+                        self._unread.appendleft(chunk[count:])
+                elif not (count := self._receive(target)):
+                    self._wait_until_readable(watch)
+                target = target[count:]
 
-    def release(self) -> None:
-        self._gloo = self._listening = None
-        self._unconfirmed.clear()
+    def has_bytes(self) -> bool:
+        """Whether `read` would get any at once. Raises LinkEnded if it never will."""
+        with self._reading:
+            return bool(self._unread) or self._take_chunk()
 
-    def _note_gone(self) -> None:
-        if self.gone is None:
-            self.gone = time.monotonic()
-            self._links.departed.append(self)
+    def absent_since(self) -> float | None:
+        """Since when the peer, which has never connected, has been known to refuse or drop this rank's connection."""
+        if self._incoming is not None:
+            return None
+        if self._refused_at is None and self._outgoing is not None and not self._connecting.locked():
+            with suppress(BlockingIOError):
+                with suppress(ConnectionError):
+                    self._outgoing.recv(1)  # The peer never writes here, so only the end makes this return.
+                self._refused_at = time.monotonic()
+        return self._refused_at
 
-    def _read(self) -> None:
+    async def serve(self, connection: socket.socket) -> None:
+        """Takes the incoming connection, on the listener's thread, until it ends. See Note [Who reads]."""
+        self._arrivals.register(connection, selectors.EVENT_READ)
+        self._incoming = connection
+        self._accepted.set()
+        while not self._ended:
+            await readable(connection)
+            if not self._was_read and self._reading.acquire(False):
+                with suppress(LinkEnded):
+                    self._take_chunk()
+                self._reading.release()
+                continue
+            self._was_read = True
+            while self._was_read:
+                self._was_read = False
+                await asyncio.sleep(self._rest)
+
+    def close(self) -> None:
+        self._ended = True
+        self._unread.clear()
+        if self._outgoing is not None:
+            self._outgoing.close()
+
+    def _take_chunk(self) -> bool:
+        if count := self._receive(buffer := memoryview(bytearray(_CHUNK))):
+            self._unread.append(buffer if count == _CHUNK else memoryview(bytes(buffer[:count])))
+        return count > 0
+
+    def _receive(self, target: memoryview) -> int:
+        """Reads what has arrived, which may be nothing."""
+        if self._incoming is None:
+            return 0
         try:
-            with suppress(RuntimeError):
-                while (work := self._listening) is not None and self.finished is None:
-                    work.wait(_FOREVER)
-                    address = self._inbox.data_ptr()
-                    kind, confirmed, number, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
-                    body: Body
-                    if kind in (Kind.CALL, Kind.MAIL) and length > _COPIED:
-                        body, self._inbox = self._inbox[_HEADER.size :][:length], self._links.buffer(len(self._inbox))
-                    else:
-                        body = ctypes.string_at(address + _HEADER.size, length)
-                    # Listening again before the message is acted on lets the peer's next one leave at once.
-                    self._listening = self.start("recv", self._inbox, Tag.HEADER)
-                    with self._posting:
-                        self._received += 1
-                        while len(self._unconfirmed) > self._sent - confirmed:
-                            self._links.reuse(self._unconfirmed.popleft()[1])
-                    self._act(kind, number, body)
-        finally:
-            self._note_gone()
-            self.calls.put(None)
-            self.mail.put(None)
+            if not self._ended and (count := self._incoming.recv_into(target)):
+                return count
+        except BlockingIOError:
+            return 0
+        except OSError:
+            pass
+        self._ended = True
+        raise LinkEnded
 
-    def _act(self, kind: int, number: int, body: Any) -> None:
-        if kind == Kind.CALL:
-            self.calls.put((number, body))
-        elif kind == Kind.MAIL and number == len(body):
-            self.mail.put(body)
-        elif kind == Kind.MAIL:
-            data = self._links.buffer(number)
-            if (work := self.start("recv", data, Tag.MAIL)) is not None:
-                work.wait(_FOREVER)
-                self.mail.put(data)
-        elif kind == Kind.PING:
-            self.post(Kind.PONG, self._links.entered)
-        elif kind == Kind.PONG:
-            self.answer = number
-        elif kind == Kind.DISPUTE:
-            self.disputes[number] = body.decode()
-            self._links.disputed.add(number)
-        else:
-            self.cause, self.finished = json.loads(body), number
-            self.post(Kind.FAREWELL, self._links.finished, text="{}")  # Tells the peer that all it sent has arrived.
+    def _wait_until_readable(self, watch: Watch) -> None:
+        started = time.monotonic()
+        while self._incoming is None and not self._accepted.wait(TICK):
+            watch(started)
+        while not self._arrivals.select(TICK):
+            watch(started)
 
 
-class Links:
-    """A link to each other member.
-
-    Attributes:
-        inline: The most bytes that travel with one header.
-        entered, finished: How many collectives this rank has begun and completed, which it tells its peers.
-        departed: The links whose peers have gone, earliest first.
-        disputed: The collectives at which some peer found that digests differ.
-    """
-
-    def __init__(self, members: Members) -> None:
-        self.inline = max(_INLINE // max(members.size, 4), 1 << 16)
-        self.entered = self.finished = 0
-        self.departed: list[Link] = []
-        self.disputed: set[int] = set()
-        self.closed = False
-        self._process = os.getpid()
-        self._spare: deque[torch.UntypedStorage] = deque(maxlen=members.size + 2)
-        self._large: deque[torch.UntypedStorage] = deque(maxlen=1)
-        self._connections = Connections(members)
-        peers = [peer for peer in range(members.size) if peer != members.rank]
-        self.to = {peer: Link(self, self._connections.gloo, peer) for peer in peers}
-        for link in self.to.values():
-            link.reader.start()
-
-    def buffer(self, nbytes: int) -> Tensor:
-        """Memory for a message, which has served before if possible: fresh pages cost more than sending them does."""
-        usual = _HEADER.size + self.inline
-        with suppress(IndexError):
-            memory = (self._spare if nbytes <= usual else self._large).pop()
-            if memory.nbytes() >= nbytes:
-                return empty(0).set_(memory)[:nbytes]
-        return fresh(empty(0), [max(nbytes, usual)])[:nbytes]
-
-    def reuse(self, body: Body) -> None:
-        """Takes back the buffer that `body` lies in, if it lies in one."""
-        usual = _HEADER.size + self.inline
-        if isinstance(body, Tensor) and usual <= (memory := body.untyped_storage()).nbytes() <= _KEPT:
-            (self._spare if memory.nbytes() == usual else self._large).append(memory)
-
-    def close(self, cause: dict[str, Any], linger: float) -> None:
-        """Says farewell, and gives it `linger` seconds to arrive: Gloo resets its sockets, dropping unsent bytes."""
-        if self.closed or self._process != os.getpid():
-            return
-        self.closed = True
-        for link in self.to.values():
-            link.post(Kind.FAREWELL, self.finished, text=json.dumps(cause))
-        if self._join(linger):
-            for link in self.to.values():  # A wait that times out ends every connection, which wakes the readers.
-                if (work := link.start("recv", empty(1), Tag.NEVER)) is not None:
-                    with suppress(RuntimeError):
-                        work.wait(timedelta(milliseconds=1))
-            self._join(0.1)
-        for link in self.to.values():
-            link.release()
-        self._spare.clear()
-        self._large.clear()
-        del self._connections
-
-    def _join(self, seconds: float) -> bool:
-        """Waits for the readers to end, and tells whether any is left."""
-        deadline = time.monotonic() + seconds
-        readers = [link.reader for link in self.to.values() if link.reader is not threading.current_thread()]
-        for reader in readers:
-            reader.join(max(0, deadline - time.monotonic()))
-        return any(reader.is_alive() for reader in readers)
+def _wait_until_writable(connection: socket.socket, watch: Watch) -> None:
+    started, selector = time.monotonic(), Selector()
+    selector.register(connection, selectors.EVENT_WRITE)
+    while not selector.select(TICK):
+        watch(started)

@@ -1,258 +1,261 @@
-"""Checked exchanges between ranks, and whom to blame when one does not end."""
+"""Waiting for ranks on other hosts, and whom to blame when a wait cannot end."""
 
+import ctypes
+import struct
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from functools import partial
 
 from torch import Tensor
 
 from shardmesh.comm.calls import Call
-from shardmesh.comm.runtime import Worker
-from shardmesh.comm.transports.base import Members, Tensors, Transport
-from shardmesh.comm.transports.network.connect import patience
-from shardmesh.comm.transports.network.links import Kind, Link, Links, Tag, empty, pack, unpack
+from shardmesh.comm.transports.base import Members, Transport
+from shardmesh.comm.transports.network import sockets
+from shardmesh.comm.transports.network.links import TICK, Link, LinkEnded, Watch
+from shardmesh.comm.transports.network.peers import Departure, Lane, Peers, note_wait
+from shardmesh.comm.transports.network.tree import Node
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError, PeerLostError
 
-T = TypeVar("T")
-Watch = Callable[[float, Collection[int]], None]
-"""Takes when a wait began and whom it is for, and raises if it should end."""
+Combine = Callable[[Sequence[bytearray]], bytearray]
+"""Makes one value of those of neighbouring runs of hosts, and may overwrite the first."""
 
-_TICK = 0.1
 _GRACE = 0.4
 """Seconds for which messages may still be on their way after their sender, or a rank that they let finish, died."""
-_SMALL = 32 << 10
-"""Tensors under this many bytes are cheaper to copy into one message than to send one by one."""
+_ROLL_CALL_SECONDS = 0.0005
+"""About what a roll call takes for each rank."""
+_HEADER = struct.Struct("<qq")  # The digest, and the length of the value that follows.
+_DIFFERENT = -1
+"""In place of a digest: they are not all equal."""
+_ANY_MEMORY = ctypes.c_char * 2**48
 
 
 class Wire(Transport):
-    """The part of a network transport that moves bytes, checks headers and explains failures."""
+    """The part of a network transport that compares headers, carries messages and explains failures.
 
-    def __init__(self, members: Members) -> None:
+    `hosts` lists the ranks of each host. The first of each is its *leader*, and the leaders form the tree.
+    """
+
+    def __init__(self, members: Members, hosts: Sequence[Sequence[int]]) -> None:
         super().__init__(members)
-        self._links = Links(members)
-        self._helpers: dict[Tag, Worker] = {}
+        self._hosts, self._home = hosts, next(host for host in hosts if self.rank in host)
+        leaders = [host[0] for host in hosts]
+        self._node = Node.of(self.rank, leaders) if self.rank in leaders else None
+        # A host's other ranks hang below its leader. Their links carry no headers, and only show that they live.
+        self._neighbours = Node.of(self.rank, self._home).neighbours + (self._node.neighbours if self._node else [])
+        self._peers = Peers(members, self._neighbours)
+        self._links: dict[int, Link] = {}
+        self._mail: dict[int, Link] = {}
         self._call = Call("init")
-        self._all_arrived = False
+        self._missing: Sequence[tuple[int, str]] = ()
+        self.needs_everyone = True
+        """Whether the current wait is for a header, and so cannot end if any rank at all has died."""
         self.stage = 0
         """For subclasses to count within a collective."""
-        weakref.finalize(self, self._links.close, {}, 2.0)
+        weakref.finalize(self, self._peers.close)
 
     @contextmanager
     def collective(self, call: Call) -> Iterator[None]:
         """Brackets the exchanges that make up one collective."""
-        self._links.entered = self.sequence = self.sequence + 1
-        self._call, self._all_arrived, self.stage = call, False, 0
-        if self._links.departed or self._links.disputed or self._links.closed:
-            self.watch(time.monotonic(), ())
+        peers = self._peers
+        peers.entered = self.sequence = self.sequence + 1
+        self._call, self.needs_everyone, self.stage = call, True, 0
+        if not self._links:
+            self._links = {peer: self._connect(peer, Lane.COLLECTIVE, self.watch) for peer in self._neighbours}
+        if peers.departures or peers.closed:
+            self.watch(time.monotonic())
         yield
-        self._links.finished = self.sequence
+        peers.finished = self.sequence
 
-    def exchange(
-        self, peers: Collection[int], outgoing: Mapping[int, Tensors], incoming: Mapping[int, Tensors]
-    ) -> None:
-        """Swaps headers with `peers`, and data with those of them that the mappings name.
+    def combine_hosts(self, digest: int, value: bytearray | None, combine: Combine) -> bytearray | None:
+        """The combination of all leaders' values, in host order. None if digests differ, or any leader passes None.
 
-        Gloo moves nothing until its receiver asks, and that waits for the headers, so a mismatch writes no output.
+        Digests are compared on the way up the tree, and the result comes back down.
         """
-        links, digest = self._links.to, self._call.digest
-        sends: list[tuple[int, Any]] = []
-        for peer in peers:
-            if peer not in outgoing:
-                links[peer].post(Kind.CALL, digest)
-                continue
-            small, large, inline = self._sort(outgoing[peer])
-            links[peer].post(Kind.CALL, digest, small if inline else ())
-            if not inline:
-                large.append(empty(sum(x.nbytes for x in small)))
-                pack(small, large[-1].data_ptr())
-            sends += [(peer, links[peer].start("send", x, Tag.COLLECTIVE)) for x in large]
-        started, bodies = time.monotonic(), {}
-        for peer in peers:
-            theirs, bodies[peer] = self._take(links[peer].calls, peer, started, self.watch)
-            if theirs != digest:
-                raise self.dispute()
-        self._all_arrived = True
-        receives, packets = [], []
-        for peer, tensors in incoming.items():
-            small, large, inline = self._sort(tensors)
-            if not inline:
-                large.append(empty(sum(x.nbytes for x in small)))
-            packets.append((bodies[peer] if inline else large[-1], small))
-            receives += [(peer, links[peer].start("recv", x, Tag.COLLECTIVE)) for x in large]
-        if receives or sends:
-            self._finish(receives + sends, Tag.COLLECTIVE, self.watch)
-        for packet, small in packets:
-            unpack(packet, small)
-            self._links.reuse(packet)
+        node = self._node
+        assert node is not None
+        parts = [value, *(self._read(child, digest) for child in node.children)]
+        value = _combined(parts, combine)
+        if node.parent is not None:
+            self._write([node.parent], digest, value)
+            theirs = self._read(node.parent, digest)
+            if node.half is None:
+                value = theirs
+            else:
+                value = _combined([theirs, value] if node.half else [value, theirs], combine)
+        self._write(node.children[::-1], digest, value)  # The deepest subtree first.
+        return value
 
-    def _sort(self, tensors: Tensors) -> tuple[list[Tensor], list[Tensor], bool]:
-        """The tensors that share a packet, those that travel alone, and whether the packet rides with the header."""
-        sizes, inline = [x.nbytes for x in tensors], self._links.inline
-        if sum(sizes) <= inline:
-            return list(tensors), [], True
-        small = [x for x, size in zip(tensors, sizes) if size <= _SMALL]
-        large = [x for x, size in zip(tensors, sizes) if size > _SMALL]
-        return small, large, sum(size for size in sizes if size <= _SMALL) <= inline
+    def _write(self, peers: Sequence[int], digest: int, value: bytearray | None) -> None:
+        message = _HEADER.pack(_DIFFERENT, 0) if value is None else _HEADER.pack(digest, len(value)) + value
+        for peer in peers:
+            with suppress(LinkEnded):  # The peer's death is reported by the next wait that needs it.
+                self._links[peer].write(memoryview(message), self.watch)
+
+    def _read(self, peer: int, digest: int) -> bytearray | None:
+        link, header = self._links[peer], bytearray(_HEADER.size)
+        try:
+            link.read(memoryview(header), self.watch)
+            theirs, length = _HEADER.unpack(header)
+            value = bytearray(length)
+            if length:
+                link.read(memoryview(value), self.watch)
+        except LinkEnded:
+            raise self.missed(peer) from None
+        return value if theirs == digest else None
 
     def send(self, tensor: Tensor, to: int) -> None:
-        link, inline = self._links.to[to], tensor.nbytes <= self._links.inline
-        if link.gone is not None:
-            raise self._blame(link)
-        works = [link.post(Kind.MAIL, tensor.nbytes, [tensor] if inline else ())]
-        if not inline:
-            works.append(link.start("send", tensor, Tag.MAIL))
-        # The peer's reader takes the message whatever its rank is doing. Once it has left, this process may exit.
-        self._finish([(to, work) for work in works], Tag.MAIL, self._watcher(f"send(to={to})"))
-        link.forget(works[0])  # The peer may never send anything that would confirm it.
+        link = self._mail.get(to) or self._open_mail(to)
+        if to in self._peers.departures or self._peers.closed:
+            raise self.missed(to)
+        try:
+            link.write(_memory(tensor), partial(self._watch_mail, "send(to={})", to))
+        except LinkEnded:
+            raise self.missed(to) from None
 
     def recv(self, tensor: Tensor, source: int) -> None:
-        data = self._take(self._links.to[source].mail, source, time.monotonic(), self._watcher(f"recv({source=})"))
-        unpack(data, [tensor])
-        self._links.reuse(data)
+        link = self._mail.get(source) or self._open_mail(source)
+        try:
+            link.read(_memory(tensor), partial(self._watch_mail, "recv(source={})", source))
+        except LinkEnded:
+            raise self.missed(source) from None
 
     def has_mail(self, source: int) -> bool | None:
-        link = self._links.to[source]
-        if link.reader.is_alive():
-            return not link.mail.empty()
-        if link.mail.qsize() > 1:  # The last item marks the end.
-            return True
-        if link.finished is None:
-            raise self._blame(link)
+        link = self._mail.get(source) or self._open_mail(source)
+        with suppress(LinkEnded):
+            if link.has_bytes():
+                return True
+            if not _is_absent(link):
+                return False
+        error = self.missed(source)
+        departure, _ = self._peers.departures.get(source, (None, 0))
+        if departure is not None and departure.finished is None:
+            raise error
         return None
 
+    def _open_mail(self, peer: int) -> Link:
+        """Even a rank that only receives connects, to find out if its peer is there."""
+        watch = partial(self._watch_mail, "connecting to rank {}", peer)
+        return self._mail.setdefault(peer, self._connect(peer, Lane.MAIL, watch))
+
+    def _connect(self, peer: int, lane: Lane, watch: Watch) -> Link:
+        link = self._peers.link(peer, lane)
+        self._check_open()
+        try:
+            link.connect(watch)
+        except OSError as error:
+            if error.errno in sockets.OUT_OF_FILES:
+                raise sockets.too_many_files(self.members, self.rank) from None
+            raise sockets.unreachable(self.members, f"rank {self.rank} cannot reach rank {peer}: {error}") from None
+        return link
+
     def close(self, error: CommunicationError | None) -> None:
-        cause: dict[str, Any] = {}
-        if isinstance(error, PeerLostError):
-            cause["lost"] = error.peer
-        elif isinstance(error, CommunicationTimeoutError) and self._links.finished < self.sequence:
-            cause["missing"] = error.missing
-        self._links.close(cause, linger=2.0 if error is None else 0.2)
-        self._helpers.clear()
+        lost = error.peer if isinstance(error, PeerLostError) else None
+        if error is None and (died := [each for each, _ in self._peers.departures.values() if each.finished is None]):
+            lost = died[0].rank  # Those who miss this rank should not take it for the cause.
+        is_collective = isinstance(error, CommunicationTimeoutError) and self._peers.finished < self.sequence
+        self._peers.close(lost, self._missing if is_collective else ())
 
     # Waiting
 
-    def _take(self, queue: "SimpleQueue[T | None]", peer: int, started: float, watch: Watch) -> T:
-        while True:
-            try:
-                item = queue.get(timeout=_TICK)
-            except Empty:
-                watch(started, [peer])
-                continue
-            if item is None:
-                queue.put(None)
-                if self.sequence in self._links.disputed and queue is self._links.to[peer].calls:
-                    raise self.dispute()
-                raise self._blame(self._links.to[peer])
-            return item
+    def watch(self, started: float, awaited: Collection[int] = ()) -> None:
+        """Raises if the current collective cannot end. `awaited` are the ranks whose large tensors are under way."""
+        self._check_open()
+        note_wait(f'{self._call.text}  on group "{self.members.name}"')
+        self._check_departures(started, awaited)
+        for peer, link in self._links.items():
+            if _is_absent(link):
+                raise self._blame(peer)
+        # Low ranks go first, and tell the others: if all held a roll call, that would take a message for every pair.
+        if self.expired(started + self.rank.bit_length() * self.size * _ROLL_CALL_SECONDS):
+            others = [rank for rank in range(self.size) if rank != self.rank]
+            answers = self._peers.roll_call(others)
+            self._check_departures(started, awaited)
+            late = [rank for rank in others if rank not in answers or answers[rank][0] < self.sequence]
+            self._missing = [(rank, answers.get(rank, (0, ""))[1]) for rank in late or awaited or others]
+            raise self._timeout(self._call.text, self._missing)
 
-    def _finish(self, works: list[tuple[int, Any]], tag: Tag, watch: Watch) -> None:
-        """Waits for Gloo's sends and receives, each of which belongs to a peer."""
-        pending, timeout = deque(works), patience(self.members)
-        ended: SimpleQueue[None] = SimpleQueue()
+    def _check_departures(self, started: float, awaited: Collection[int]) -> None:
+        for rank, (departure, heard) in self._peers.departures.items():
+            if departure.finished is not None:
+                is_needed = departure.finished < self.sequence
+            else:  # It may have done its part first, and then the wait is about to end.
+                is_needed = (self.needs_everyone or rank in awaited) and _is_past_grace(max(heard, started))
+            if is_needed:
+                raise self._blame(rank)
 
-        def wait() -> None:
-            with suppress(RuntimeError):
-                while pending and pending[0][1] is not None:
-                    pending[0][1].wait(timeout)
-                    pending.popleft()
-            ended.put(None)
-
-        helper = self._helpers.get(tag) or self._helpers.setdefault(tag, Worker(f"shardmesh {self.members.name} wire"))
-        helper.run(wait)
-        started, left = time.monotonic(), len(works)
-        while True:
-            with suppress(Empty):
-                ended.get(timeout=_TICK)
-                break
-            if len(pending) < left:
-                started, left = time.monotonic(), len(pending)
-            if left:
-                watch(started, [works[-left][0]])
-        if pending:
-            link = self._links.to[pending[0][0]]
-            link.reader.join(_GRACE)  # It may yet find the peer's reason.
-            raise self._blame(link)
-
-    def watch(self, started: float, awaited: Collection[int]) -> None:
-        """Raises if the current collective cannot end."""
-        links = self._links
-        if self.sequence in links.disputed:
-            raise self.dispute()
-        for link in links.departed:
-            if link.finished is not None and link.finished < self.sequence:
-                raise self._blame(link)
-        # A rank that died without a word may have finished first, but only if everyone had arrived.
-        self._check_alive(started, awaited, () if self._all_arrived else links.departed)
+    def _watch_mail(self, words: str, peer: int, started: float) -> None:
+        """A message depends on nobody but its peer."""
+        self._check_open()
+        note_wait(f'{words.format(peer)}  on group "{self.members.name}"')
+        if _is_absent(self._peers.link(peer, Lane.MAIL)):
+            raise self._blame(peer)
         if self.expired(started):
-            raise self.timed_out(self._call.text, self._roll_call() or awaited or links.to)
+            _, waits = self._peers.roll_call([peer]).get(peer, (0, ""))
+            raise self._timeout(words.format(peer), [(peer, waits)])
 
-    def _watcher(self, text: str) -> Watch:
-        """The watch for a wait that depends on nobody but those whom it is for."""
-
-        def watch(started: float, awaited: Collection[int]) -> None:
-            self._check_alive(started, awaited)
-            if self.expired(started):
-                raise self.timed_out(text, awaited)
-
-        return watch
-
-    def _check_alive(self, started: float, awaited: Collection[int], others: Collection[Link] = ()) -> None:
-        if self._links.closed:
+    def _check_open(self) -> None:
+        if self._peers.closed:
             raise self.closed()
-        links = [self._links.to[peer] for peer in awaited]
-        for link in links:
-            link.post(Kind.PING)  # Only a new send reveals a peer that died in the middle of a message.
-        for link in (*links, *(other for other in others if other.finished is None)):
-            if link.gone is not None and time.monotonic() - max(link.gone, started) > _GRACE:
-                raise self._blame(link)
+        if self._peers.listener.out_of_files:
+            raise sockets.too_many_files(self.members, self.rank)
 
     # Failures
 
-    def dispute(self) -> CommunicationError:
-        """The error for digests that differ. Every rank hears of the dispute, and answers with its own call."""
-        links, watch = self._links.to, self._watcher(self._call.text)
-        for link in links.values():
-            link.post(Kind.DISPUTE, self.sequence, text=self._call.text)
-        started = time.monotonic()
-        while silent := [peer for peer, link in links.items() if self.sequence not in link.disputes]:
-            waited = time.monotonic() - started
-            if waited > _TICK:
-                watch(started, silent)
-            time.sleep(min(waited / 4, _TICK))
-        texts = {peer: link.disputes[self.sequence] for peer, link in links.items()}
-        return self.mismatch([texts.get(rank, self._call.text) for rank in range(self.size)])
-
-    def _roll_call(self) -> list[int]:
-        """The ranks that have not reached the current collective, or do not answer."""
-        links = [link for link in self._links.to.values() if link.finished is None]
-        for link in links:
-            link.answer = None
-            link.post(Kind.PING)
-        deadline = time.monotonic() + _GRACE
-        while time.monotonic() < deadline and any(link.answer is None and link.finished is None for link in links):
-            time.sleep(0.002)
-        return [link.peer for link in links if link.finished is None and (link.answer or 0) < self.sequence]
-
-    def _blame(self, link: Link) -> CommunicationError:
-        """The error for a peer that has gone, which names the first cause."""
-        if self._links.closed:
-            return self.closed()
-        if link.finished is None:
-            return self.lost(next((other for other in self._links.departed if other.finished is None), link).peer)
-        if self.rank in link.cause.get("missing", ()):
-            return self.lost(link.peer, "gave up waiting and left")
-        if link.cause.get("missing"):
-            return self.timed_out(self._call.text, link.cause["missing"])
-        if link.cause.get("lost") not in (None, self.rank):
-            return self.lost(link.cause["lost"])
-        return self.lost(link.peer, "left")
-
     def missed(self, peer: int) -> CommunicationError:
-        """The error for a peer that was found, in some other way, to have gone."""
-        self._links.to[peer].reader.join(_TICK)
-        link = self._links.to[peer]
-        return self.lost(peer) if link.gone is None else self._blame(link)
+        """The error for a peer whose connection has ended. Its farewell may still be on the way."""
+        started, peers = time.monotonic(), self._peers
+        while not (peers.closed or peer in peers.departures or self._first_failure() or _is_past_grace(started)):
+            time.sleep(TICK / 50)
+        return self._blame(peer)
+
+    def _blame(self, peer: int) -> CommunicationError:
+        """The error for a peer that has gone, which names the first cause."""
+        if self._peers.closed:
+            return self.closed()
+        departure, _ = self._peers.departures.get(peer, (None, 0))
+        if departure is None or departure.finished is None:
+            departure = self._first_failure()
+        if departure is None:
+            return self.lost(peer, "died, left or refused the connection")
+        if departure.finished is None:
+            return self.lost(departure.rank)
+        if self.rank in dict(departure.missing):
+            return self.lost(departure.rank, "gave up waiting and left")
+        if departure.missing:
+            self._missing = departure.missing
+            return self._timeout(self._call.text, departure.missing)
+        if departure.lost is not None and departure.lost != self.rank:
+            return self.lost(departure.lost)
+        return self.lost(departure.rank, "left")
+
+    def _first_failure(self) -> Departure | None:
+        """The earliest departure that was not an orderly one."""
+        departures = (each for each, _ in self._peers.departures.values())
+        return next(
+            (each for each in departures if each.finished is None or each.lost is not None or each.missing), None
+        )
+
+    def _timeout(self, text: str, missing: Sequence[tuple[int, str]]) -> CommunicationTimeoutError:
+        waits: Mapping[int, str] = {self.members.ranks[rank]: words for rank, words in missing if words}
+        return self.timed_out(text, [rank for rank, _ in missing], waits)
+
+
+def _combined(parts: Sequence[bytearray | None], combine: Combine) -> bytearray | None:
+    values = [part for part in parts if part is not None]
+    if len(values) < len(parts):
+        return None
+    return combine(values) if len(values) > 1 else values[0]
+
+
+def _memory(x: Tensor) -> memoryview:
+    return memoryview(_ANY_MEMORY.from_address(x.data_ptr())).cast("B")[: x.nbytes]
+
+
+def _is_past_grace(moment: float) -> bool:
+    return time.monotonic() - moment > _GRACE
+
+
+def _is_absent(link: Link) -> bool:
+    return (moment := link.absent_since()) is not None and _is_past_grace(moment)

@@ -7,7 +7,8 @@ train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not cuda" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m cuda -rfEs $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

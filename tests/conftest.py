@@ -7,13 +7,8 @@ import shardmesh as sm
 from shardmesh.comm.launch.processes import Processes, pickle_task
 
 POOL_SIZE = 4
-
-
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+# Each rank would otherwise import these for itself, in the middle of a test that limits a wait. Optimizers need Dynamo.
+PRELOAD = ["shardmesh.integrations", "shardmesh.testing", "shardmesh.tracing", "torch._dynamo"]
 
 
 @pytest.fixture(scope="session")
@@ -31,10 +26,7 @@ def ranks():
         if backend == "simulated" or size > POOL_SIZE:
             return sm.spawn(fn, size, *args, backend=backend, config=config)
         task = pickle_task(fn, args, backend, config)
-        # A rank's first `sm.X` would otherwise import everything, in the middle of a test that limits a wait.
-        pool = pool or Processes(
-            POOL_SIZE, threads=1, preload=["shardmesh.integrations", "shardmesh.testing", "shardmesh.tracing"]
-        )
+        pool = pool or Processes(POOL_SIZE, threads=1, preload=PRELOAD)
         try:
             return pool.run(task, size)
         finally:
@@ -45,6 +37,23 @@ def ranks():
     yield run
     if pool:
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def gpus(ranks):
+    """As `ranks`, for a test marked `cuda`: "cuda" is each rank's own GPU, and by default ranks are processes.
+
+    They use NCCL if there is a GPU for each. Simulated ranks never do: they copy through the host, and so wait.
+    """
+
+    def on_own_gpu(world, fn, *args):
+        torch.cuda.set_device(world.rank % torch.cuda.device_count())
+        return fn(world, *args)
+
+    def run(fn, size, *args, backend=None, config=None):
+        return ranks(on_own_gpu, size, fn, *args, backend=backend, config=config)
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -16,13 +16,20 @@ T = TypeVar("T")
 class StreamHandle(Handle[T]):
     """Work that is queued on a communication stream. `wait` orders the current stream after it, and never blocks."""
 
+    _inputs: object = None
+
     def __init__(self, value: T, fn: Callable[[], T], stream: torch.cuda.Stream, origin: torch.cuda.Stream) -> None:
         super().__init__()
         self._value, self._device, self._origin = value, stream.device, origin
-        # The inputs, which `fn` holds, belong to `origin`: freed early, they would be reused while still being read.
-        self._inputs: object = fn
         self._end = stream.record_event()
+        # The inputs, which `fn` holds, belong to `origin`: freed early, they would be reused while still being read.
+        self._inputs = fn
         self._finish()
+
+    def __del__(self) -> None:
+        """The inputs of a call that nobody waited for are freed now, so their stream must not run ahead of it."""
+        if self._inputs is not None and torch.cuda.is_initialized():  # It is not in a forked child.
+            self._origin.wait_event(self._end)
 
     def done(self) -> bool:
         return self._end.query()

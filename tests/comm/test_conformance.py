@@ -242,7 +242,7 @@ def test_lazy_views_and_autograd(world):
     same(world.all_reduce(torch.ones(1).expand(5)), torch.full((5,), float(world.size)))
     for _ in range(3):
         weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
-        assert not world.all_reduce(weight).requires_grad
+        assert not world.all_reduce(weight.detach()).requires_grad and world.all_reduce(weight).requires_grad
         loss = (weight * x).sum()
         world.all_reduce_(x)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

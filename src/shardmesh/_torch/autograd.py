@@ -43,6 +43,15 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()  # type: ignore[attr-defined]
 
 
+def backdate(result: Tensor, earlier: Tensor) -> None:
+    """Makes backward reach `result`'s node as if it had been recorded together with that of `earlier`."""
+    result.grad_fn._set_sequence_nr(earlier.grad_fn._sequence_nr())  # type: ignore[union-attr]
+
+
+def is_view_of_leaf(x: Tensor) -> bool:
+    return x._base is not None and x._base.is_leaf
+
+
 def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -11,6 +11,14 @@ import xxhash
 TEXT_BYTES = 480
 """The most bytes that `Call.text` takes in UTF-8."""
 
+WITH_GRAD = "with requires_grad"
+"""In the header of a differentiable call, or of its backward."""
+SAME_GRAPH = (
+    "A collective's tensor must require grad on every rank or on none, and then every rank must run backward through "
+    "its result, or none. Pass x.detach() if no gradient is wanted. Otherwise call requires_grad_() on a placeholder, "
+    "and add 0 * result.sum() to a loss that does not use the result."
+)
+
 
 class ReduceOp(StrEnum):
     """How a reduction combines the ranks' values. For booleans, sum and max are "any"; product and min are "all"."""

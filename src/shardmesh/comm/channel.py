@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import operator
 import os
 import pickle
@@ -43,9 +44,9 @@ channels: "RankLocal[weakref.WeakSet[Channel]]" = RankLocal(weakref.WeakSet)
 
 
 class Channel:
-    """One member's end of a group."""
+    """One member's end of a group. Its shortcuts leave the calls that they do not know to `collective(self, ...)`."""
 
-    def __init__(self, members: Members, requested: str | None) -> None:
+    def __init__(self, members: Members, requested: str | None, collective: Callable[..., Any]) -> None:
         members = dataclasses.replace(members, users=weakref.WeakSet([threading.current_thread()]))
         host = registry.connect(members, requested)
         assert host is not None
@@ -67,7 +68,9 @@ class Channel:
         self._children = 0
         self._failing = threading.RLock()
         self._observers = reports.observers.get()
-        self.shortcuts = shortcuts_for(host, self.order, self.collective, self.guard)
+        self.forward_numbers = itertools.count(1)
+        """Numbers the differentiable calls, alike on every member."""
+        self.shortcuts = shortcuts_for(host, self.order, partial(collective, self), self.guard)
         channels.get().add(self)
         if members.config.log:
             reports.start_logging()
@@ -78,7 +81,7 @@ class Channel:
         """Any collective whose plan follows from this rank's arguments. `x` and `out` are tensors, or lists of them."""
         inputs, outputs = packing.check_tensors(x), None
         if not _PLAIN.issuperset(map(type, arguments)):  # A root in a tensor, say, which may change between calls.
-            arguments = tuple(map(_by_value, arguments))
+            arguments = tuple(map(by_value, arguments))
             repeatable = False
         else:
             repeatable = not async_op and type(label) is str
@@ -120,6 +123,13 @@ class Channel:
     def meet(self, call: Call, async_op: bool = False) -> Any:
         """A barrier under the header `call`."""
         return self.issue(lambda: self.perform(call, self.host.barrier, call), call.name, call.label, CPU, async_op)
+
+    def check(self, call: Call, async_op: bool = False) -> None:
+        """Compares a header in the group's order, unreported. If that fails in the background, the next call raises."""
+        self.insist()
+        self.members.users.add(threading.current_thread())
+        compare = partial(self.guard, self.host.barrier, call)
+        (self.order.submit if async_op else self.order.run)(compare)
 
     def try_meeting(self, call: Call) -> Handle[None]:
         """Starts a barrier that does not time out, until another call is issued and so has to wait for it."""
@@ -373,7 +383,8 @@ def _untransformed(fn: Callable[[], T]) -> T:
         return fn()
 
 
-def _by_value(argument: Any) -> Any:
+def by_value(argument: Any) -> Any:
+    """An argument in a form that can be the key of a plan."""
     if isinstance(name := getattr(argument, "name", None), str) and not isinstance(argument, int):
         return name  # A member of torch.distributed.ReduceOp, whose number means nothing here.
     return operator.index(argument) if hasattr(argument, "__index__") else argument

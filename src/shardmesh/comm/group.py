@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from shardmesh.comm import plans, registry
+from shardmesh.comm import differentiable, plans, registry
 from shardmesh.comm.calls import Call, ReduceOp, describe
 from shardmesh.comm.channel import CPU, Channel, wrap
 from shardmesh.comm.config import CommunicationConfig
@@ -32,8 +32,11 @@ class Group:
 
     Every member must make the same collective calls in the same order, and each call is checked for that. `label`
     says what a call is for: it is part of the check, and shows in errors and logs. With `async_op=True` a call returns
-    a `Handle`. Results carry no autograd history. Uneven splits follow `torch.tensor_split`, unless `sizes` gives each
-    rank's length. A call that takes a list of tensors returns a list, and takes lists for `sizes` and `out`.
+    a `Handle`. Uneven splits follow `torch.tensor_split`, unless `sizes` gives each rank's length. A call that takes a
+    list of tensors returns a list, and takes lists for `sizes` and `out`.
+
+    `broadcast`, `all_reduce`, `all_gather`, `all_gather_list`, `reduce_scatter` and `all_to_all` are differentiable,
+    with the ranks' losses counted as a sum. The results of other calls have no autograd history.
 
     Attributes:
         rank: This rank within the group, or -1 for an outsider, whose calls return their input.
@@ -55,8 +58,9 @@ class Group:
         self._arrival: Handle[None] | None = None
         self._collective: Callable[..., Any] = _pass_through
         if self.is_member:
-            self._channel = channel = Channel(members, backend)
-            self._collective = (channel.shortcuts or channel).collective
+            self._channel = channel = Channel(members, backend, differentiable.collective)
+            shortcuts = channel.shortcuts
+            self._collective = shortcuts.collective if shortcuts else partial(differentiable.collective, channel)
             self._mail = Mail(channel)
             self.backend = backend or channel.host.members.backend
 
@@ -152,7 +156,10 @@ class Group:
             parts = channel.execute(plan, flat)[0].split_with_sizes(counts)
             return [part.view(shape).data for part, shape in zip(parts, shapes)]
 
-        return channel.issue(run, "all_gather_list", label, x.device, async_op)
+        call = partial(channel.issue, run, "all_gather_list", label, x.device, async_op)
+        if differentiable.needs_gradient(x):
+            return differentiable.all_gather_list(channel, x, label, async_op, call)
+        return call()
 
     def scatter(
         self,
@@ -252,7 +259,13 @@ class Group:
                 plan = channel.plan(plans.all_to_all, [x], label, *dims, None, None)
             return channel.execute_into(plan, x, outputs)
 
-        return channel.issue(run, "all_to_all", label, x.device, async_op, outputs)
+        call = partial(channel.issue, run, "all_to_all", label, x.device, async_op, outputs)
+        if not differentiable.needs_gradient(x):
+            return call()
+        differentiable.refuse_out(out, "all_to_all")
+        exchange = partial(self.all_to_all, label=differentiable.backward_label("all_to_all", label))
+        backward = differentiable.all_to_all_backward(exchange, self.size, x.shape, dims, sent, received)
+        return differentiable.record(channel, "all_to_all", label, [x], [backward], call, async_op)
 
     def _lengths(self, header: Call, x: Tensor, dim: int, argument: str) -> plans.Sizes:
         """Every rank's length along `dim`, if the ranks hold the parts that `torch.tensor_split` would give."""

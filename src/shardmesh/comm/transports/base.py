@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardmesh.comm.calls import Call, name_ranks, tabulate
+from shardmesh.comm.calls import SAME_GRAPH, WITH_GRAD, Call, name_ranks, tabulate
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.plans import Plan
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError, PeerLostError, RankMismatchError
@@ -241,6 +241,8 @@ class Transport(ABC):
     def _disagreement(self, title: str, texts: Mapping[int, str], remedy: str) -> RankMismatchError:
         expected = texts[min(texts)]
         actual = next((text for text in (texts.get(self.rank, expected), *texts.values()) if text != expected), None)
+        if any(WITH_GRAD in text for text in texts.values()):
+            remedy = SAME_GRAPH
         message = f"{title}\n{tabulate(texts)}\n{remedy}"
         return RankMismatchError(message, expected=expected, actual=actual, **self._origin())
 

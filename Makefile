@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench opdb kills train test lint stress
+.PHONY: bench opdb kills train test lint stress zoo
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
@@ -21,6 +21,9 @@ opdb: .venv/.dev
 
 stress: .venv/.base
 	$(BIN)/python -m benchmarks.stress $(ARGS)
+
+zoo: .venv/.dev
+	$(BIN)/python -m tests.zoo $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

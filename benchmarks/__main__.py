@@ -27,6 +27,7 @@ RUNS = {
     "checkpoints": "checkpoints --rounds 3",
     "checkpoints-commands": "checkpoints --commands --rounds 2",
     "checkpoints-memory": "checkpoints --memory --ranks 4",
+    "planning": "planning",
     "wide": "wide",
     "growth": "growth",
     "operators": "operators",

@@ -94,8 +94,9 @@ def test_every_byte_is_under_a_checksum(ranks, tmp_path):
 
 
 def test_a_flipped_weight_is_named(ranks, saved):
-    piece = json.loads((saved / "manifest.json").read_text())["contents"]["tensors"]["model/up.weight"][0]["pieces"][1]
-    flip(data_files(saved)[piece["file"]], piece["offset"] + 5)
+    file = data_files(saved)[1]
+    with tensorfile.Files() as files:
+        flip(file, dict(files.tensors(file))["model/up.weight@0"].offset + 5)
     ranks(refused, 2, saved, "checksum of 'model/up.weight'")
 
 
@@ -190,16 +191,23 @@ def test_a_ruined_manifest_is_replaced_but_not_one_of_another_program(saved):
 
 
 def piece_of(contents):
-    return contents["tensors"]["model/up.weight"][0]["pieces"][1]
+    """As [rank, start, shape]."""
+    return contents["tilings"][contents["tensors"]["model/up.weight"][0]["tiling"]][1]
+
+
+def setting(index, value):
+    return lambda contents: piece_of(contents).__setitem__(index, value)
 
 
 EDITS = {
     "not a data file in its folder": lambda c: c["files"][0].update(name="../" + c["files"][0]["name"]),
     "'/tmp/x' is not a data file": lambda c: c["files"][0].update(name="/tmp/x"),
-    "cover it exactly once": lambda c: piece_of(c).update(start=[3, 0]),
+    "cover it exactly once": setting(1, [3, 0]),
     "do not cover it": lambda c: c["tensors"]["model/up.weight"][0].update(shape=[2**40, 5]),
-    "does not fit its file": lambda c: piece_of(c).update(shape=[2**40, 5]),
-    "-8 is not a count": lambda c: piece_of(c).update(offset=-8),
+    "pieces of 'model/up.weight' do not": setting(2, [2**40, 5]),
+    "-8 is not a count": setting(0, -8),
+    "names no file": setting(0, 2),
+    "does not hold the piece 'model/up.weight@1'": setting(0, 0),
     "no dtype 'load'": lambda c: c["tensors"]["model/up.weight"][0].update(dtype="load"),
     "KeyError.*state": lambda c: c.pop("state"),
     "manifest.*to float": lambda c: c["state"]["extra"][0].update(value={"$float": "x"}),
@@ -221,8 +229,8 @@ def test_malformed_huge_and_newer_manifests(saved):
     for bad in (b"", b"[]", b"\xff\xfe\x00", text[:-40], b"[" * 10**6, b'{"format": "shardmesh", "version": "1"}'):
         path.write_bytes(bad)
         refused(None, saved, "not a valid manifest")
-    path.write_bytes(text.replace(b'"version":1', b'"version":2'))
-    refused(None, saved, "version 2.*Upgrade")
+    path.write_bytes(text.replace(b'"version":2', b'"version":3'))
+    refused(None, saved, "version 3.*Upgrade")
     os.truncate(path, 2**36)
     refused(None, saved, "256 MiB")
 
@@ -250,6 +258,18 @@ def test_the_first_released_format_still_opens(ranks):
         return extra, model.seen.item()
 
     assert ranks(run, 3) == [({"step": 3, "range": (rank, float("inf"))}, 10 + rank) for rank in (0, 1, 0)]
+
+
+@pytest.mark.parametrize("edit", [{"start": [1, 0]}, {"shape": [2**40, 2]}, {"offset": -8}, {"offset": 8}], ids=str)
+def test_a_manifest_of_version_1_is_checked_too(tmp_path, edit):
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    contents = json.loads((tmp_path / "manifest.json").read_text())["contents"]
+    contents["tensors"]["model/weight"][0]["pieces"][1].update(edit)
+    (tmp_path / "manifest.json").write_bytes(manifest.render(contents).replace(b'"version":2', b'"version":1', 1))
+    model = nn.Linear(2, 3)
+    model.register_buffer("seen", torch.zeros(1, dtype=torch.int64))
+    with pytest.raises(sm.CheckpointError, match=r"'model/weight'|not a count"):
+        sm.load(tmp_path, model)
 
 
 def test_data_files_are_ordinary_safetensors(saved, original):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardmesh._random import set_random_state
 from shardmesh._torch.loading import customises_loading
@@ -60,7 +61,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, grou
 class _Loading:
     """One attempt at a load: `open` and `check` change nothing, and `apply` does what they have planned."""
 
-    def __init__(self, folder: Path, model: nn.Module, optimizers: list[Any], job: Group, files: Files) -> None:
+    def __init__(self, folder: Path, model: nn.Module, optimizers: list[Optimizer], job: Group, files: Files) -> None:
         self._folder, self._model, self._optimizers, self._job, self._files = folder, model, optimizers, job, files
         self._manifest: Manifest | None = None
         self._steps: list[Callable[[], Any]] = []

@@ -61,8 +61,10 @@ class Reader:
 
     def saved(self, reference: dict[str, Any], target: Tensor | None = None) -> Saved:
         """The ranks of a mesh hold one value, so they all take the variant of its first rank."""
-        rank = self._group.ranks.index(target.mesh.ranks[0]) if isinstance(target, DTensor) else self._group.rank
-        return self.manifest.tensor(reference["$tensor"], rank)
+        key, rank = reference["$tensor"], self._group.rank
+        if isinstance(target, DTensor) and self.manifest.varies(key):
+            rank = self._group.ranks.index(target.mesh.ranks[0])
+        return self.manifest.tensor(key, rank)
 
     def plan_write(self, tensor: Tensor, saved: Saved) -> None:
         local, pieces = shard_of(tensor)
@@ -79,7 +81,7 @@ class Reader:
 
     def is_stranded(self, reference: dict[str, Any]) -> bool:
         """Whether each rank saved a plain tensor of its own, and there are now more or fewer ranks."""
-        differs = len(self.manifest.tensors[reference["$tensor"]]) > 1 and "layout" not in reference
+        differs = self.manifest.varies(reference["$tensor"]) and "layout" not in reference
         return differs and self.manifest.ranks != self._group.size and len(self.saved(reference).shape) > 0
 
     def value(self, node: Any) -> Any:
@@ -115,8 +117,5 @@ class Reader:
 
     def verify_the_rest(self, sections: Sequence[str], readers: Sequence[int]) -> None:
         """Checks the variants that belong to none of `readers`, so that damage shows on any number of ranks."""
-        for key, variants in self.manifest.tensors.items():
-            if key.partition("/")[0] in sections:
-                read = {variants.get(rank, variants[0]) for rank in readers} if len(variants) > 1 else set()
-                for saved in set(variants.values()) - read if read else ():
-                    saved.verify([whole_box(saved.shape)], self._scratch)
+        for saved in self.manifest.unread_variants(sections, readers):
+            saved.verify([whole_box(saved.shape)], self._scratch)

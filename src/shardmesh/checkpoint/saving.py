@@ -4,17 +4,19 @@ import contextlib
 import json
 import os
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardmesh._random import random_state
-from shardmesh.checkpoint import manifest
-from shardmesh.checkpoint.assignment import Task, assign, holding
+from shardmesh.checkpoint import datafile, manifest
 from shardmesh.checkpoint.background import raise_unseen_failure, start_saving
+from shardmesh.checkpoint.datafile import Entry
 from shardmesh.checkpoint.folder import (
     PathLike,
     as_folder,
@@ -29,23 +31,53 @@ from shardmesh.checkpoint.folder import (
 from shardmesh.checkpoint.interrupts import uninterrupted
 from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
+from shardmesh.checkpoint.planning import Holding, holdings, plan
 from shardmesh.checkpoint.ranks import holders
 from shardmesh.checkpoint.reader import encode_layout
-from shardmesh.checkpoint.tensorfile import Files, Writer, box_shape, digest, header
+from shardmesh.checkpoint.tensorfile import Files, digest
 from shardmesh.checkpoint.values import encode
 from shardmesh.comm import Group, Handle
-from shardmesh.comm.agreement import on_first, raising_together, together
+from shardmesh.comm.agreement import all_gather_json, gather_json, on_first, raising_together, together
 from shardmesh.comm.pages import fresh
 from shardmesh.errors import CheckpointError, CommunicationError
-from shardmesh.layout import Box
 from shardmesh.tensor import DTensor
 
 
+@overload
 def save(
     path: PathLike,
     model: nn.Module,
     optimizer: Optimizers = None,
-    extra: Any = None,
+    extra: object = None,
+    async_op: Literal[False] = False,
+    *,
+    group: Group | None = None,
+) -> None: ...
+@overload
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: object = None,
+    *,
+    async_op: Literal[True],
+    group: Group | None = None,
+) -> Handle[None]: ...
+@overload
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: object = None,
+    async_op: bool = False,
+    *,
+    group: Group | None = None,
+) -> Handle[None] | None: ...
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: object = None,
     async_op: bool = False,
     *,
     group: Group | None = None,
@@ -64,11 +96,13 @@ def save(
         state = _State()
         with raising_together(group, "save"):
             raise_unseen_failure("The asynchronous save before this one")
-            collected = state.collect(model, as_list(optimizer), extra, group)
-        trees, holdings = zip(*group.all_gather_object(collected, label="save"))
-        table, tasks = assign(holdings)
-        contents = {"ranks": group.size, "description": describe(model), "state": _merge(trees), "tensors": table}
-        job = _Save(folder, contents, state.pieces(tasks[group.rank]))
+            trees = state.collect(model, as_list(optimizer), extra)
+            held = holdings(state.tensors, group)
+        contents: dict[str, Any] = {"ranks": group.size, "state": _gather_variants(trees, group)}
+        keys, assignment = plan(held, group)
+        if assignment is not None:
+            contents |= {"description": describe(model), "tensors": assignment.tensors, "tilings": assignment.tilings}
+        job = _Save(folder, contents, _pieces({key: state.tensors[key] for key in keys}, held))
         if not async_op:
             job.run(group)
             return None
@@ -80,10 +114,10 @@ class _State:
     """One rank's state, as JSON trees and the tensors to which they refer."""
 
     def __init__(self) -> None:
-        self._tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         self._keys: dict[int, tuple[str, Tensor]] = {}
 
-    def collect(self, model: nn.Module, optimizers: list[Any], extra: Any, group: Group) -> Any:
+    def collect(self, model: nn.Module, optimizers: list[Optimizer], extra: object) -> dict[str, str]:
         def section(name: str, value: Any) -> Any:
             self._keys = {}  # Ties count within a section, so each can be loaded without the others.
             if name == "optimizer":
@@ -93,9 +127,7 @@ class _State:
             return encode(value, name, self._refer)
 
         values = zip(manifest.SECTIONS, (state_of(model), optimizers, random_state(), extra))
-        trees = {name: json.dumps(section(name, value)) for name, value in values}
-        teams: dict[int, tuple[int, ...]] = {}
-        return trees, {key: holding(key, x, group, teams) for key, x in self._tensors.items()}
+        return {name: json.dumps(section(name, value)) for name, value in values}
 
     def _refer(self, tensor: Tensor, key: str) -> dict[str, Any]:
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
@@ -103,58 +135,75 @@ class _State:
                 f"Cannot save {key!r}, which has no values yet. Call sm.materialize or sm.load first."
             )
         if id(tensor) not in self._keys:
-            while key in self._tensors:
+            while key in self.tensors:
                 key += "'"
             self._keys[id(tensor)] = key, tensor
-            self._tensors[key] = tensor.reduced() if isinstance(tensor, DTensor) else tensor
+            self.tensors[key] = tensor.reduced() if isinstance(tensor, DTensor) else tensor
         key = self._keys[id(tensor)][0]
         if isinstance(tensor, DTensor) and not isinstance(tensor, nn.Parameter):
             return {"$tensor": key, "layout": encode_layout(tensor.sharding)}
         return {"$tensor": key}
 
-    def pieces(self, tasks: list[Task]) -> list[tuple[Task, Box, Tensor]]:
-        """In the order in which a load reads them, but widest elements first, which keeps each aligned in the file."""
-        pieces, order = [], {key: index for index, key in enumerate(self._tensors)}
-        for task in sorted(tasks, key=lambda task: (order[task.key], task.box)):
-            local, boxes = shard_of(self._tensors[task.key])
-            box, part = boxes[task.box]
-            pieces.append((task, box, local if len(boxes) == 1 else local[part]))
-        return sorted(pieces, key=lambda piece: -piece[2].itemsize)
+
+class _Piece(NamedTuple):
+    name: str
+    is_frozen: bool
+    values: Tensor
 
 
-def _merge(trees: tuple[dict[str, str], ...]) -> dict[str, list[dict[str, Any]]]:
-    """Each section's distinct values, with the ranks that have them."""
-    merged = {}
-    for name in manifest.SECTIONS:
-        variants: dict[str, list[int]] = {}
-        for rank, tree in enumerate(trees):
-            variants.setdefault(tree[name], []).append(rank)
-        merged[name] = [({"ranks": r} if r[0] else {}) | {"value": json.loads(text)} for text, r in variants.items()]
-    return merged
+def _pieces(tensors: dict[str, Tensor], held: dict[str, Holding]) -> list[_Piece]:
+    """In the order in which a load reads them, but widest elements first, which keeps each aligned in the file."""
+    pieces = []
+    for key, x in tensors.items():
+        local, boxes = shard_of(x)
+        for index, (_, part) in enumerate(boxes):
+            pieces.append(_Piece(f"{key}@{index}", held[key].is_frozen, local if len(boxes) == 1 else local[part]))
+    return sorted(pieces, key=lambda piece: -piece.values.itemsize)
+
+
+def _gather_variants(trees: dict[str, str], group: Group) -> dict[str, list[dict[str, Any]]]:
+    """On the first rank, each section's distinct values with the ranks that have them. Each value travels once."""
+    digests = all_gather_json(group, "save: state", [digest(tree.encode()) for tree in trees.values()])
+    columns = dict(zip(trees, zip(*digests)))
+    unique = {name: trees[name] for name, column in columns.items() if column.index(column[group.rank]) == group.rank}
+    sent = gather_json(group, "save: state", unique)
+    if group.rank != 0:
+        return {}
+    variants: dict[str, list[dict[str, Any]]] = {}
+    for name, column in columns.items():
+        holders_of: dict[str, list[int]] = defaultdict(list)
+        for rank, value in enumerate(column):
+            holders_of[value].append(rank)
+        variants[name] = [{"ranks": ranks, "value": json.loads(sent[ranks[0]][name])} for ranks in holders_of.values()]
+        del variants[name][0]["ranks"]
+    return variants
 
 
 class _Save:
     """The steps that touch the disk. The first rank owns the folder meanwhile."""
 
-    def __init__(self, folder: Path, contents: dict[str, Any], pieces: list[tuple[Task, Box, Tensor]]) -> None:
+    def __init__(self, folder: Path, contents: dict[str, Any], pieces: list[_Piece]) -> None:
         self._folder, self._contents, self._pieces = folder, contents, pieces
 
     def snapshot(self) -> None:
         """Copies all pieces into one block, which can have huge pages. Their order keeps each aligned in it."""
-        sizes = [x.nbytes for _, _, x in self._pieces]
+        sizes = [piece.values.nbytes for piece in self._pieces]
         block = fresh(torch.empty(0, dtype=torch.uint8, device="cpu"), [sum(sizes)])
         self._pieces = [
-            (task, box, part.view(x.dtype).view(x.shape).copy_(x))
-            for (task, box, x), part in zip(self._pieces, block.split(sizes))
+            _Piece(name, is_frozen, part.view(x.dtype).view(x.shape).copy_(x))
+            for (name, is_frozen, x), part in zip(self._pieces, block.split(sizes))
         ]
 
     def run(self, group: Group) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._pieces.clear)
             finish_freeing()  # Or the disk would need room for three checkpoints.
-            token = on_first(group, "save: begin", lambda: stack.enter_context(self._owning(group.config.timeout)))
+            owning = self._owning(group.config.timeout)
+            token, earlier = on_first(group, "save: begin", lambda: stack.enter_context(owning))
             try:
-                written = together(group, "save: write", lambda: self._write(token, group))
+                with raising_together(group, "save: write"):
+                    entries = self._write(token, earlier, group)
+                written = gather_json(group, "save: files", entries)
                 stale = on_first(group, "save: commit", lambda: self._commit(token, written))
             except BaseException as error:
                 if isinstance(error, Exception) and not isinstance(error, CommunicationError):
@@ -166,14 +215,15 @@ class _Save:
             together(group, "save: tidy", lambda: self._remove(stale[group.rank :: group.size], freeing_later=True))
 
     @contextlib.contextmanager
-    def _owning(self, timeout: float) -> Iterator[str]:
+    def _owning(self, timeout: float) -> Iterator[tuple[str, list[str]]]:
+        """Gives this save's token, and those of the saves whose files are in the folder."""
         folder, token = self._folder, _new_token()
         with writing_to(folder), claimed(folder, timeout / 2):
             self._tidy()
             create_by_renaming(folder / manifest.pending_file(token), folder / manifest.pending_file(_new_token()))
             if not (folder / manifest.NAME).exists():
                 sync(folder)  # Data that outlived its pending file would pass for a checkpoint that lost its manifest.
-            yield token
+            yield token, sorted(set(manifest.own_files(folder).values()) - {token})
 
     def _undo(self, token: str, keep_pending: bool = False) -> None:
         pending = manifest.pending_file(token)
@@ -201,37 +251,35 @@ class _Save:
             raise CheckpointError(f"{path} is not a checkpoint's, and will not be overwritten. Choose another folder.")
         if len(set(own.values())) > 1:
             with contextlib.suppress(CheckpointError):  # Without a manifest to go by, all stay until the commit.
-                needed = {file.name for file in manifest.Manifest.open(self._folder, Files()).files}
+                needed = {file.path.name for file in manifest.Manifest.open(self._folder, Files()).files}
                 sync(self._folder)
                 self._remove([name for name in own if name not in needed])
 
-    def _write(self, token: str, group: Group) -> tuple[dict[str, Any], list[Any]]:
-        if not (self._folder / manifest.pending_file(token)).exists():
-            raise CheckpointError(_unshared(self._folder, group.ranks[group.rank]))
-        path, entries = self._folder / manifest.data_file(token, group.rank), []
-        start = header((f"{task.key}@{task.box}", x.dtype, x.shape) for task, _, x in self._pieces)
-        with writing_to(self._folder), Writer(path) as file:
-            file.write(start)
-            for task, box, x in self._pieces:
-                piece = {"file": group.rank, "offset": file.size, "start": [side.start for side in box]}
-                entries.append((task.key, task.variant, piece | {"shape": box_shape(box), "checksums": file.append(x)}))
-        return {
-            "name": path.name,
-            "size": file.size,
-            "header_size": len(start),
-            "header_checksum": digest(start),
-        }, entries
+    def _write(self, token: str, earlier: list[str], group: Group) -> tuple[Entry, Entry | None]:
+        """Writes this rank's two files. That of frozen weights stays as it is if an `earlier` save's is the same."""
+        folder, rank = self._folder, group.rank
+        if not (folder / manifest.pending_file(token)).exists():
+            raise CheckpointError(_unshared(folder, group.ranks[rank]))
+        frozen = [(name, x) for name, is_frozen, x in self._pieces if is_frozen]
+        others = [(name, x) for name, is_frozen, x in self._pieces if not is_frozen]
+        with writing_to(folder):
+            entry = datafile.write(folder / manifest.data_file(token, rank, frozen=False), others)
+            if not frozen:
+                return entry, None
+            for old in earlier:
+                if kept := datafile.reuse(folder / manifest.data_file(old, rank, frozen=True), frozen):
+                    return entry, kept
+            return entry, datafile.write(folder / manifest.data_file(token, rank, frozen=True), frozen)
 
-    def _commit(self, token: str, written: list[Any]) -> list[str]:
+    def _commit(self, token: str, written: list[tuple[Entry, Entry | None]]) -> list[str]:
         """Returns the files that are no longer needed."""
-        folder, contents = self._folder, self._contents
-        for rank, (file, entries) in enumerate(written):
+        folder, (files, frozen_files) = self._folder, zip(*written)
+        for rank, file in enumerate(files):
             if not (folder / file["name"]).exists():
                 raise CheckpointError(_unshared(folder, rank))
-            for key, variant, piece in entries:
-                contents["tensors"][key][variant]["pieces"].append(piece)
-        text = manifest.render({"files": [file for file, _ in written], **contents})
-        manifest.Manifest(folder, text, Files())  # What load would refuse must not replace what it accepts.
+        text = manifest.render({"files": files, "frozen_files": frozen_files, **self._contents})
+        new = manifest.Manifest(folder, text, Files())
+        new.check_tensors()  # What load would refuse must not replace what it accepts.
         with writing_to(folder):
             pending = folder / manifest.pending_file(token)
             with pending.open("r+b") as file:
@@ -241,7 +289,7 @@ class _Save:
             sync(folder)
             pending.replace(folder / manifest.NAME)
             sync(folder)
-            return sorted(name for name, owner in manifest.own_files(folder).items() if owner != token)
+            return sorted(manifest.own_files(folder).keys() - {file.path.name for file in new.files})
 
 
 def _new_token() -> str:

@@ -138,6 +138,27 @@ class Writer:
         return checksums
 
 
+class Comparer(Writer):
+    """Writes nothing, but raises `Differs` unless an existing file holds exactly what it is given."""
+
+    class Differs(Exception):
+        pass
+
+    def __init__(self, path: Path) -> None:
+        self._file, self.size = FileIO(path), 0
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._file:
+            if kind is None and self._file.read(1):
+                raise Comparer.Differs
+
+    def write(self, data: bytes | memoryview) -> None:
+        found = bytearray(len(data))
+        if self._file.readinto(found) != len(found) or found != data:
+            raise Comparer.Differs
+        self.size += len(found)
+
+
 class Files:
     """Reads from many files, of which the latest stay open: that also keeps them readable if they are deleted."""
 

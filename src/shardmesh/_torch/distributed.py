@@ -101,6 +101,8 @@ def premul_factor(op: Any) -> Any:
 
 
 class PythonWork(dist.Work):
+    """A `Work` written in Python. PyTorch asks for its source by a private name."""
+
     def _source_rank(self) -> int:
         return self.source_rank()
 
@@ -140,6 +142,9 @@ class PythonProcessGroup(dist.ProcessGroup):
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def monitored_barrier(self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False) -> None:
+        raise NotImplementedError
 
     def joined(self, works: list[Any]) -> Any:
         """One work that stands for several."""

@@ -70,7 +70,8 @@ def intercepting_functions(
 
 
 def _subclasses(cls: type) -> set[type]:
-    return {found for child in cls.__subclasses__() for found in (child, *_subclasses(child))}
+    children: list[type] = cls.__subclasses__()
+    return {found for child in children for found in (child, *_subclasses(child))}
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def gather_json(group: Group, label: str, value: T) -> list[T]:
         return [json.loads(text)]
     lengths = all_gather_json(group, label, len(text))
     joined = group.gather(_as_tensor(text), sizes=lengths, label=label)
-    return [json.loads(part) for part in _split(joined, lengths)] if group.rank == 0 else []
+    return [json.loads(part) for part in _split(joined, lengths)] if joined is not None else []
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -24,7 +24,10 @@ from shardmesh.comm.transports.simulator import is_simulated
 
 T = TypeVar("T")
 Op = ReduceOp | str
-Many = Tensor | Sequence[Tensor]
+Many = TypeVar("Many", Tensor, Sequence[Tensor])
+Lengths = Sequence[int]
+"""A length for each rank."""
+ManyLengths = Lengths | Sequence[Lengths | None]
 
 
 class Group:
@@ -70,7 +73,7 @@ class Group:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(f'cannot pickle group "{self.name}": it has a meaning only in the rank that made it')
 
     def __enter__(self) -> Self:
@@ -93,40 +96,87 @@ class Group:
 
     # Collectives on tensors
 
-    def broadcast(self, x: Many, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def broadcast(self, x: Many, root: int = 0, *, label: str = "", async_op: Literal[False] = False) -> Many: ...
+    @overload
+    def broadcast(self, x: Many, root: int = 0, *, label: str = "", async_op: Literal[True]) -> Handle[Many]: ...
+    def broadcast(self, x: Many, root: int = 0, *, label: str = "", async_op: bool = False) -> object:
         """The root's tensor."""
         return self._collective(plans.broadcast, x, None, label, async_op, root)
 
-    def broadcast_(self, x: Many, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def broadcast_(self, x: Many, root: int = 0, *, label: str = "", async_op: Literal[False] = False) -> Many: ...
+    @overload
+    def broadcast_(self, x: Many, root: int = 0, *, label: str = "", async_op: Literal[True]) -> Handle[Many]: ...
+    def broadcast_(self, x: Many, root: int = 0, *, label: str = "", async_op: bool = False) -> object:
         """Overwrites `x` with the root's tensor, and returns it."""
         return self._collective(plans.broadcast, x, x, label, async_op, root)
 
-    def all_reduce(self, x: Many, op: Op = "sum", *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def all_reduce(self, x: Many, op: Op = "sum", *, label: str = "", async_op: Literal[False] = False) -> Many: ...
+    @overload
+    def all_reduce(self, x: Many, op: Op = "sum", *, label: str = "", async_op: Literal[True]) -> Handle[Many]: ...
+    def all_reduce(self, x: Many, op: Op = "sum", *, label: str = "", async_op: bool = False) -> object:
         """The reduction, with the same bits on every rank."""
         return self._collective(plans.all_reduce, x, None, label, async_op, op)
 
-    def all_reduce_(self, x: Many, op: Op = "sum", *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def all_reduce_(self, x: Many, op: Op = "sum", *, label: str = "", async_op: Literal[False] = False) -> Many: ...
+    @overload
+    def all_reduce_(self, x: Many, op: Op = "sum", *, label: str = "", async_op: Literal[True]) -> Handle[Many]: ...
+    def all_reduce_(self, x: Many, op: Op = "sum", *, label: str = "", async_op: bool = False) -> object:
         """Overwrites `x` with the reduction, and returns it."""
         return self._collective(plans.all_reduce, x, x, label, async_op, op)
 
-    def reduce(self, x: Many, op: Op = "sum", root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def reduce(
+        self, x: Many, op: Op = "sum", root: int = 0, *, label: str = "", async_op: Literal[False] = False
+    ) -> Many | None: ...
+    @overload
+    def reduce(
+        self, x: Many, op: Op = "sum", root: int = 0, *, label: str = "", async_op: Literal[True]
+    ) -> Handle[Many | None]: ...
+    def reduce(self, x: Many, op: Op = "sum", root: int = 0, *, label: str = "", async_op: bool = False) -> object:
         """The reduction on the root, and None elsewhere."""
         return self._collective(plans.reduce, x, None, label, async_op, op, root)
 
+    @overload
     def all_gather(
         self,
         x: Many,
         dim: int = 0,
         out: Many | None = None,
         *,
-        sizes: Any = None,
+        sizes: ManyLengths | None = None,
+        label: str = "",
+        async_op: Literal[False] = False,
+    ) -> Many: ...
+    @overload
+    def all_gather(
+        self,
+        x: Many,
+        dim: int = 0,
+        out: Many | None = None,
+        *,
+        sizes: ManyLengths | None = None,
+        label: str = "",
+        async_op: Literal[True],
+    ) -> Handle[Many]: ...
+    def all_gather(
+        self,
+        x: Many,
+        dim: int = 0,
+        out: Many | None = None,
+        *,
+        sizes: ManyLengths | None = None,
         label: str = "",
         async_op: bool = False,
-    ) -> Any:
+    ) -> object:
         """The ranks' tensors, concatenated along `dim`. Their shapes are equal, unless `sizes` says otherwise."""
         sizes = None if sizes is None else _sizes_of_each(x, sizes)
         return self._collective(plans.all_gather, x, out, label, async_op, dim, sizes)
 
+    @overload
     def reduce_scatter(
         self,
         x: Many,
@@ -134,15 +184,42 @@ class Group:
         dim: int = 0,
         out: Many | None = None,
         *,
-        sizes: Any = None,
+        sizes: ManyLengths | None = None,
+        label: str = "",
+        async_op: Literal[False] = False,
+    ) -> Many: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Many,
+        op: Op = "sum",
+        dim: int = 0,
+        out: Many | None = None,
+        *,
+        sizes: ManyLengths | None = None,
+        label: str = "",
+        async_op: Literal[True],
+    ) -> Handle[Many]: ...
+    def reduce_scatter(
+        self,
+        x: Many,
+        op: Op = "sum",
+        dim: int = 0,
+        out: Many | None = None,
+        *,
+        sizes: ManyLengths | None = None,
         label: str = "",
         async_op: bool = False,
-    ) -> Any:
+    ) -> object:
         """This rank's part, along `dim`, of the reduction."""
         sizes = None if sizes is None else _sizes_of_each(x, sizes)
         return self._collective(plans.reduce_scatter, x, out, label, async_op, op, dim, sizes)
 
-    def all_gather_list(self, x: Tensor, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def all_gather_list(self, x: Tensor, *, label: str = "", async_op: Literal[False] = False) -> list[Tensor]: ...
+    @overload
+    def all_gather_list(self, x: Tensor, *, label: str = "", async_op: Literal[True]) -> Handle[list[Tensor]]: ...
+    def all_gather_list(self, x: Tensor, *, label: str = "", async_op: bool = False) -> object:
         """One tensor from each rank. Their shapes may differ."""
         if not self.is_member:
             return wrap(x, async_op)
@@ -161,6 +238,7 @@ class Group:
             return differentiable.all_gather_list(channel, x, label, async_op, call)
         return call()
 
+    @overload
     def scatter(
         self,
         x: Tensor | None,
@@ -168,10 +246,33 @@ class Group:
         dim: int = 0,
         *,
         out: Tensor | None = None,
-        sizes: Sequence[int] | None = None,
+        sizes: Lengths | None = None,
+        label: str = "",
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+    @overload
+    def scatter(
+        self,
+        x: Tensor | None,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        out: Tensor | None = None,
+        sizes: Lengths | None = None,
+        label: str = "",
+        async_op: Literal[True],
+    ) -> Handle[Tensor]: ...
+    def scatter(
+        self,
+        x: Tensor | None,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        out: Tensor | None = None,
+        sizes: Lengths | None = None,
         label: str = "",
         async_op: bool = False,
-    ) -> Any:
+    ) -> object:
         """This rank's part, along `dim`, of the root's tensor. Other ranks may pass None."""
         if not self.is_member:
             return wrap(x, async_op)
@@ -198,6 +299,7 @@ class Group:
             return channel.issue(run, "scatter", label, x.device, async_op, outputs)
         return channel.issue(on_current_stream(run), "scatter", label, CPU, async_op, outputs)
 
+    @overload
     def gather(
         self,
         x: Tensor,
@@ -205,10 +307,33 @@ class Group:
         dim: int = 0,
         *,
         out: Tensor | None = None,
-        sizes: Sequence[int] | None = None,
+        sizes: Lengths | None = None,
+        label: str = "",
+        async_op: Literal[False] = False,
+    ) -> Tensor | None: ...
+    @overload
+    def gather(
+        self,
+        x: Tensor,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        out: Tensor | None = None,
+        sizes: Lengths | None = None,
+        label: str = "",
+        async_op: Literal[True],
+    ) -> Handle[Tensor | None]: ...
+    def gather(
+        self,
+        x: Tensor,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        out: Tensor | None = None,
+        sizes: Lengths | None = None,
         label: str = "",
         async_op: bool = False,
-    ) -> Any:
+    ) -> object:
         """The inverse of `scatter`: the concatenated parts on the root, and None elsewhere."""
         if not self.is_member:
             return wrap(x, async_op)
@@ -222,6 +347,7 @@ class Group:
 
         return channel.issue(run, "gather", label, x.device, async_op, outputs)
 
+    @overload
     def all_to_all(
         self,
         x: Tensor,
@@ -229,11 +355,36 @@ class Group:
         concat_dim: int = 0,
         *,
         out: Tensor | None = None,
-        split_sizes: Sequence[int] | None = None,
-        concat_sizes: Sequence[int] | None = None,
+        split_sizes: Lengths | None = None,
+        concat_sizes: Lengths | None = None,
+        label: str = "",
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+    @overload
+    def all_to_all(
+        self,
+        x: Tensor,
+        split_dim: int = 0,
+        concat_dim: int = 0,
+        *,
+        out: Tensor | None = None,
+        split_sizes: Lengths | None = None,
+        concat_sizes: Lengths | None = None,
+        label: str = "",
+        async_op: Literal[True],
+    ) -> Handle[Tensor]: ...
+    def all_to_all(
+        self,
+        x: Tensor,
+        split_dim: int = 0,
+        concat_dim: int = 0,
+        *,
+        out: Tensor | None = None,
+        split_sizes: Lengths | None = None,
+        concat_sizes: Lengths | None = None,
         label: str = "",
         async_op: bool = False,
-    ) -> Any:
+    ) -> object:
         """Part `j` along `split_dim` goes to rank `j`, which concatenates what it gets along `concat_dim`.
 
         `split_sizes[j]` is the length of the part for rank `j`, and `concat_sizes[j]` that of the part from rank `j`.
@@ -276,7 +427,9 @@ class Group:
             self._channel.disagree([f"{header.text}  {text}" for text, _ in specs], remedy)
         return lengths
 
-    def _table(self, header: Call, x: Tensor, dim: int, sent: Any, received: Any) -> tuple[plans.Sizes, ...]:
+    def _table(
+        self, header: Call, x: Tensor, dim: int, sent: Lengths | None, received: Lengths | None
+    ) -> tuple[plans.Sizes, ...]:
         """The lengths that every rank sends to every other, checked against what each expects."""
         pairs = self._channel.share(header, (sent or plans.even_sizes(x.shape[dim], self.size), received))
         table = tuple(row for row, _ in pairs)
@@ -287,7 +440,11 @@ class Group:
 
     # Point to point
 
-    def send(self, x: Tensor, to: int, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def send(self, x: Tensor, to: int, *, label: str = "", async_op: Literal[False] = False) -> None: ...
+    @overload
+    def send(self, x: Tensor, to: int, *, label: str = "", async_op: Literal[True]) -> Handle[None]: ...
+    def send(self, x: Tensor, to: int, *, label: str = "", async_op: bool = False) -> object:
         """Sends `x` to the rank `to`. The message is buffered, so this does not wait for the receiver."""
         if not self.is_member:
             return wrap(None, async_op)
@@ -302,7 +459,15 @@ class Group:
             channel.note_writer(result)
         return result
 
-    def recv(self, source: int, *, out: Tensor | None = None, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def recv(
+        self, source: int, *, out: Tensor | None = None, label: str = "", async_op: Literal[False] = False
+    ) -> Tensor: ...
+    @overload
+    def recv(
+        self, source: int, *, out: Tensor | None = None, label: str = "", async_op: Literal[True]
+    ) -> Handle[Tensor]: ...
+    def recv(self, source: int, *, out: Tensor | None = None, label: str = "", async_op: bool = False) -> object:
         """The next tensor that the rank `source` has sent. `out` must have its shape and dtype."""
         if not self.is_member:
             return wrap(None, async_op)
@@ -319,7 +484,11 @@ class Group:
 
     # Control
 
-    def barrier(self, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def barrier(self, *, label: str = "", async_op: Literal[False] = False) -> None: ...
+    @overload
+    def barrier(self, *, label: str = "", async_op: Literal[True]) -> Handle[None]: ...
+    def barrier(self, *, label: str = "", async_op: bool = False) -> object:
         """Waits until every rank has arrived."""
         if not self.is_member:
             return wrap(None, async_op)
@@ -351,11 +520,19 @@ class Group:
         if self.is_member:
             self._channel.meet(self._channel.header("agree", str(value), label))
 
-    def all_gather_object(self, obj: T, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def all_gather_object(self, obj: T, *, label: str = "", async_op: Literal[False] = False) -> list[T]: ...
+    @overload
+    def all_gather_object(self, obj: T, *, label: str = "", async_op: Literal[True]) -> Handle[list[T]]: ...
+    def all_gather_object(self, obj: T, *, label: str = "", async_op: bool = False) -> object:
         """A list with every rank's `obj`. Objects are pickled, so this is for control data among trusted ranks."""
         return self._objects("all_gather_object", label, obj, None, async_op)
 
-    def broadcast_object(self, obj: T, root: int = 0, *, label: str = "", async_op: bool = False) -> Any:
+    @overload
+    def broadcast_object(self, obj: T, root: int = 0, *, label: str = "", async_op: Literal[False] = False) -> T: ...
+    @overload
+    def broadcast_object(self, obj: T, root: int = 0, *, label: str = "", async_op: Literal[True]) -> Handle[T]: ...
+    def broadcast_object(self, obj: T, root: int = 0, *, label: str = "", async_op: bool = False) -> object:
         """The root's `obj`, pickled."""
         root = plans.check_rank("root", root, self.size) if self.is_member else root
         return self._objects("broadcast_object", label, obj, root, async_op)
@@ -463,10 +640,10 @@ def _sizes(sizes: Iterable[int] | None) -> plans.Sizes | None:
     return None if sizes is None else tuple(map(operator.index, sizes))
 
 
-def _sizes_of_each(x: Many, sizes: Any) -> tuple[plans.Sizes | None, ...]:
+def _sizes_of_each(x: object, sizes: Any) -> tuple[plans.Sizes | None, ...]:
     return tuple(map(_sizes, [sizes] if isinstance(x, Tensor) else sizes))
 
 
-def _pass_through(build: object, x: Many, out: object, label: str, async_op: bool, *_: object) -> Any:
+def _pass_through(build: object, x: object, out: object, label: str, async_op: bool, *_: object) -> Any:
     """An outsider's collective."""
     return wrap(x, async_op)

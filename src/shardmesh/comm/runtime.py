@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Event(Protocol):
+    """The part of `threading.Event` that simulated ranks have too."""
+
     def set(self) -> None: ...
 
     def wait(self, timeout: float | None = None) -> bool: ...
@@ -65,6 +67,8 @@ class Runtime:
 
 
 class _Current(threading.local):
+    """What the calling thread works for."""
+
     runtime = Runtime()
     in_background = False
     origins: dict[int, Any] | None = None

@@ -39,6 +39,8 @@ def copy_all(sources: Tensors, targets: Tensors) -> None:
 
 
 class DeviceType(StrEnum):
+    """The kinds of device whose tensors a backend can move."""
+
     CPU = "cpu"
     CUDA = "cuda"
     ROCM = "rocm"

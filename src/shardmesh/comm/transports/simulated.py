@@ -1,9 +1,8 @@
 """The transport of simulated ranks, which is plain PyTorch."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from shardmesh.comm.calls import Call, fold
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.alone import Alone
-from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
+from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport, UniformTransport
 from shardmesh.comm.transports.simulator import SimulatedRank, Wait
 from shardmesh.errors import CommunicationError
 
@@ -62,7 +61,16 @@ def _all_to_all(call: Call, inputs: list[Tensors], outputs: list[Tensors]) -> No
         target.copy_(torch.cat(column))
 
 
-class SimulatedTransport(Transport):
+_MOVES: dict[str, Move] = {
+    "broadcast": _broadcast,
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_gather": _all_gather,
+    "all_to_all": _all_to_all,
+}
+
+
+class SimulatedTransport(UniformTransport):
     """The last rank to arrive at a collective carries it out for all."""
 
     def __init__(self, members: Members, runtime: SimulatedRank) -> None:
@@ -87,7 +95,7 @@ class SimulatedTransport(Transport):
                 other.end(texts and other.transport.mismatch(texts))
         wait.block()
 
-    def _check(self, needed: Any) -> None:
+    def _check(self, needed: Iterable[int]) -> None:
         if self.runtime.simulator.interrupted:
             raise KeyboardInterrupt
         for peer in needed:
@@ -97,20 +105,8 @@ class SimulatedTransport(Transport):
     def barrier(self, call: Call) -> None:
         self._meet(call)
 
-    def broadcast(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._meet(call, _broadcast, inputs, outputs)
-
-    def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._meet(call, _all_reduce, inputs, outputs)
-
-    def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._meet(call, _reduce_scatter, inputs, outputs)
-
-    def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._meet(call, _all_gather, inputs, outputs)
-
-    def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._meet(call, _all_to_all, inputs, outputs)
+    def _move(self, method: str, call: Call, inputs: Tensors, outputs: Tensors) -> None:
+        self._meet(call, _MOVES[method], inputs, outputs)
 
     def send(self, tensor: Tensor, to: int) -> None:
         self._check([to])
@@ -151,6 +147,8 @@ class SimulatedTransport(Transport):
 
 
 class SimulatedBackend:
+    """The backend of simulated ranks, and the last resort of a group of one."""
+
     name = "simulated"
     priority = 0
     device_types = (DeviceType.CPU,)

@@ -193,7 +193,7 @@ class ProcessGroup(PythonProcessGroup):
 
         def run() -> None:
             whole = self.group.gather(x, root, sizes=[len(x)] * self.group.size)
-            if parts:
+            if whole is not None:
                 _split_into(parts, whole)
 
         return self._run(opts, outputs[0] if parts else [], run, like=x)

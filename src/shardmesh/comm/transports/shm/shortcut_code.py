@@ -24,7 +24,7 @@ DL_CPU, DL_COMPLEX = 1, 5
 _vectorcall, _hash, _size = map(c_function, ("PyObject_Vectorcall", "PyObject_Hash", "PyObject_Size"))
 _to_int, _from_int = c_function("PyLong_AsLong"), c_function("PyLong_FromLong")
 _dict_item, _tuple_item, _tuple_of = map(c_function, ("PyDict_GetItem", "PyTuple_GetItem", "PyTuple_New"))
-_set_item = c_function("PyTuple_SetItem", I32)
+_set_item, _attribute = c_function("PyTuple_SetItem", I32), c_function("PyObject_GetAttr")
 _incref, _decref = c_function("Py_IncRef"), c_function("Py_DecRef")
 _clear_error, _fetch_error, _restore_error = map(c_function, ("PyErr_Clear", "PyErr_Fetch", "PyErr_Restore"))
 _release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
@@ -39,9 +39,8 @@ def _invoke(function: int, count: int, first: int, second: int) -> int:
 
 
 @inline
-def _is_false(context: int, function: int, count: int, argument: int) -> bool:
-    """Whether the context's `function` returns False, and neither True nor an error."""
-    result = _invoke(words(context)[function], count, argument, 0)
+def _is_false(context: int, result: int) -> bool:
+    """Whether a call returned False, and neither True nor an error. Takes over the reference."""
     if not result:
         _clear_error()
     _decref(result)
@@ -69,14 +68,12 @@ def _data(context: int, tensor: int, described: int) -> int:
 
 @inline
 def _mix_tensor(context: int, key: int, tensor: int, data: int) -> int:
-    """Stores the tensor's address at `data`: 0 unless it is plain, holds its own values and needs no autograd."""
+    """Stores the tensor's address at `data`: 0 unless it is a plain tensor whose memory holds its values."""
     own, described = words(context), scratch()
     words(data)[0] = 0
     if words(tensor)[TYPE] != own[TENSOR] and words(tensor)[TYPE] != own[PARAMETER]:
         return key
-    if not _is_false(context, IS_NEG, 1, tensor):
-        return key
-    if not (_is_false(context, REQUIRES_GRAD, 1, tensor) or _is_false(context, IS_GRAD_ENABLED, 0, 0)):
+    if not _is_false(context, _invoke(own[IS_NEG], 1, tensor, 0)):
         return key
     address, fields = _data(context, tensor, described), words(described)
     if not address or fields[NDIM_AND_DTYPE] >> 32 & 0xFF == DL_COMPLEX:  # DLPack does not show a lazy conjugate.
@@ -102,6 +99,9 @@ def _signature(context: int, arguments: int, count: int, operands: int) -> int:
     if out != x and out != own[NONE]:
         key = _mix_tensor(context, key, out, operands + 16)
     if not words(operands)[0] or not words(operands)[2]:
+        return 0
+    requires_grad = not _is_false(context, _attribute(x, own[REQUIRES_GRAD]))
+    if requires_grad and not _is_false(context, _invoke(own[IS_GRAD_ENABLED], 0, 0, 0)):
         return 0
     for index in range(count):
         if index != _INPUT and index != _OUTPUT and index != _ASYNC_OP:
@@ -176,7 +176,7 @@ def _prepare(context: int, fields: int, x: int, out: int, operands: int) -> int:
 
 @inline
 def _is_idle(context: int) -> bool:
-    return _is_false(context, LOCKED, 0, 0) and not _size(words(context)[QUEUE])
+    return _is_false(context, _invoke(words(context)[LOCKED], 0, 0, 0)) and not _size(words(context)[QUEUE])
 
 
 @compiled

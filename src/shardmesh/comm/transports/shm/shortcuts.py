@@ -81,7 +81,7 @@ class Shortcuts:
         addresses = (address_of(transport.state), engine.run.address, TENSOR_READER, _LOWEST_ADDRESS)
         objects = (
             *(None, False, int, Tensor, torch.nn.Parameter),
-            *(Tensor.is_neg, operator.attrgetter("requires_grad"), torch.is_grad_enabled, bump_versions),
+            *(Tensor.is_neg, "requires_grad", torch.is_grad_enabled, bump_versions),
             *(self._known, fallback, finish),
             *(order.turn.locked, order.turn.acquire, order.turn.release, order.queue, order.resume),
         )

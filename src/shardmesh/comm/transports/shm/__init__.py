@@ -81,6 +81,9 @@ def _load() -> None:
         if not gc.get_freeze_count():  # This files the new objects as old, or the next collections would visit them.
             gc.freeze()
             gc.unfreeze()
+    except Exception as error:
+        error.add_note('The shared-memory transport needs Numba. Reinstall it, or pass backend="gloo".')
+        raise
     finally:
         if was_enabled:
             gc.enable()

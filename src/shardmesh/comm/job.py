@@ -1,22 +1,20 @@
 """Joining and leaving a job."""
 
 import atexit
-import itertools
-import json
 import os
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardmesh.comm import registry
-from shardmesh.comm.calls import Call, name_ranks
+from shardmesh._torch.cuda import when_cuda_starts
+from shardmesh.comm import environment, registry
+from shardmesh.comm.calls import Call
 from shardmesh.comm.channel import channels
 from shardmesh.comm.config import CommunicationConfig
 from shardmesh.comm.group import Group
+from shardmesh.comm.rendezvous import Rendezvous
 from shardmesh.comm.runtime import RankLocal
 from shardmesh.comm.transports.base import Members
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError
@@ -34,7 +32,7 @@ def init(
     """Joins the job, and returns its world group. A rank that has joined already gets the same group again.
 
     The job is that of an initialised `torch.distributed`, or the one that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT
-    describe; with neither, it is a world of one. `rank` and `size` override the environment.
+    describe, or the tasks of `srun`; failing those, it is a world of one. `rank` and `size` override the environment.
     """
     backend = registry.resolve(backend)
     if (joined := _world.get()) is not None and not joined.closed:
@@ -51,7 +49,7 @@ def init(
         return enter(
             connect(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), backend, config)
         )
-    rank, size = _position(rank, size)
+    rank, size = environment.position(rank, size)
     if (
         joined is not None
         and joined._channel.pid != os.getpid()
@@ -62,8 +60,9 @@ def init(
 
 
 def join(store: dist.Store, rank: int, size: int, backend: str | None, config: CommunicationConfig) -> Group:
+    # "cuda" should mean this rank's own GPU, unless the program has chosen already. A job on CPUs never starts CUDA.
     if torch.cuda.device_count() > 1 and not torch.cuda.is_initialized():
-        device()  # So that "cuda" means this rank's own GPU, unless the program has chosen already.
+        when_cuda_starts(_select_gpu)
     return enter(connect(store, rank, size, backend, config))
 
 
@@ -75,12 +74,16 @@ def world() -> Group:
 
 
 def device() -> torch.device:
-    """The device that this rank should compute on: its GPU, chosen by LOCAL_RANK and made current, or else the CPU."""
+    """The device that this rank should compute on: its GPU, chosen by local rank and made current, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if (local_rank := _integer("LOCAL_RANK")) is not None:
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    _select_gpu()
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def _select_gpu() -> None:
+    if (local_rank := environment.local_rank()) is not None:
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
 
 before_shutdown: list[Callable[[], None]] = []
@@ -103,8 +106,11 @@ def enter(group: Group) -> Group:
 
 def leave(*, drain: bool) -> None:
     leaving = [channel for channel in channels.get() if not (drain and channel.outlives_shutdown)]
-    for channel in leaving if drain else ():  # All first, since a function in one group's order may use another.
-        channel.drain()
+    # Destroying an NCCL communicator is collective, so all ranks must close the groups that they share in one order.
+    leaving.sort(key=lambda channel: channel.members.key)
+    if drain:
+        for channel in leaving:  # All first, since a function in one group's order may use another.
+            channel.drain()
     for channel in leaving:
         channel.close()
     _world.set(None)
@@ -129,54 +135,17 @@ def connect(
     ranks: Sequence[int] = (),
 ) -> Group:
     """The group of the `size` ranks that call this with the same store. `ranks` are theirs in the world."""
-    # A launcher's store outlives restarts, and a job may join more than once: neither may see old keys.
-    prefix = f"shardmesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    key = f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}"
-    rounds = itertools.count()
-
-    def exchange(value: Any) -> list[Any]:
-        step = next(rounds)
-        keys = [f"{key}/exchange/{step}/{peer}" for peer in range(size)]
-        store.set(keys[rank], json.dumps(value))
-        start = time.monotonic()
-        while not store.check(keys):  # Polling lets Ctrl-C through, which the store's own wait does not.
-            waited = time.monotonic() - start
-            if waited > config.timeout and (missing := [r for r in range(size) if not store.check([keys[r]])]):
-                message = f"{name_ranks(missing)} did not join the job of {size} ranks within {config.timeout:g} s"
-                raise CommunicationTimeoutError(message, timeout=config.timeout, missing=missing, rank=rank)
-            time.sleep(min(waited / 8, 0.05))
-        return [json.loads(item) for item in store.multi_get(keys)]
-
-    group = Group(Members(name, rank, tuple(ranks or range(size)), config, key, store, exchange), backend)
+    meeting = Rendezvous(store, rank, size, config.timeout)
+    members = Members(name, rank, tuple(ranks or range(size)), config, meeting.key, store, meeting.exchange)
+    group = Group(members, backend)
     group._channel.guard(group._channel.host.barrier, Call("init"))  # The store's owner stays until all have read it.
     return group
-
-
-def _position(rank: int | None, size: int | None) -> tuple[int, int]:
-    size = _integer("WORLD_SIZE") if size is None else size
-    if rank is None and size != 1:
-        rank = _integer("RANK")
-    if size in (None, 1) and rank in (None, 0):
-        return 0, 1
-    if rank is None or size is None:
-        raise ValueError("a job needs both RANK and WORLD_SIZE: start it with torchrun, or pass rank= and size=")
-    if not 0 <= rank < size:
-        raise ValueError(f"rank {rank} does not fit a job of size {size}: ranks are 0 to size - 1")
-    return rank, size
-
-
-def _integer(variable: str) -> int | None:
-    text = os.environ.get(variable)
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise ValueError(f"the environment variable {variable} must be an integer, not {text!r}") from None
 
 
 def _store(rank: int, size: int, config: CommunicationConfig) -> dist.Store:
     if size == 1:
         return dist.HashStore()
-    address, port = os.environ.get("MASTER_ADDR"), _integer("MASTER_PORT")
+    address, port = os.environ.get("MASTER_ADDR"), environment.integer("MASTER_PORT")
     if not address or port is None:
         raise ValueError(
             f"a job of {size} ranks needs MASTER_ADDR and MASTER_PORT: set them, or start it with torchrun"

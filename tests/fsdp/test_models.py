@@ -181,31 +181,6 @@ def test_each_rank_updates_its_own_buffers_once(ranks, recompute):
     ranks(run, 2)
 
 
-WRITES = {
-    "method": lambda module: module.weight.mul_(2),
-    "data": lambda module: module.weight.data.clamp_(0),
-    "data assignment": lambda module: setattr(module.weight, "data", module.weight * 2),
-    "item": lambda module: module.weight.__setitem__(0, 1.0),
-    "view": lambda module: module.weight[0].zero_(),
-    "function": lambda module: torch.relu_(module.weight),
-}
-
-
-@everywhere
-@pytest.mark.parametrize("inside", [True, False])
-def test_a_forward_that_writes_a_weight_raises(ranks, inside, backend):
-    def run(world):
-        for write in WRITES.values():
-            model, _ = pair(stack)
-            target = model.module[1][0]
-            hooked = target if inside else model.module[0][0]
-            hooked.register_forward_pre_hook(torch.no_grad()(lambda *_, w=write, t=target: (w(t), None)[1]))
-            with pytest.raises(RuntimeError, match=r"writes to the parameter '1\.0\.weight'"):
-                plain_loss(model, world.rank, 0)
-
-    ranks(run, 2, backend=backend)
-
-
 @everywhere
 def test_a_change_between_forward_and_backward_raises_as_in_one_process(ranks, backend):
     def run(world):

@@ -1,6 +1,7 @@
 """FSDP's private groups. The user's own collectives can never come between its rounds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh
@@ -20,6 +21,12 @@ class Groups:
         if mesh.ndim == 1 or mesh.shape[0] == 1:
             return cls(everyone, everyone, None)
         return cls(everyone, mesh.group(1).duplicate("fsdp shards"), mesh.group(0).duplicate("fsdp replicas"))
+
+    @cached_property
+    def settled(self) -> "Groups":
+        """For collectives that an exchange has shown every rank to make, which need no check of their own."""
+        replicas = None if self.replicas is None else self.replicas.settled()
+        return Groups(self.everyone.settled(), self.shards.settled(), replicas)
 
     def close(self) -> None:
         for group in (self.everyone, self.shards, self.replicas):

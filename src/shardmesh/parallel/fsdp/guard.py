@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from shardmesh._nested import map_tensors
+from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.autograd import edge_to
-from shardmesh.parallel.fsdp.gathered import Gathered, written_in_forward
+from shardmesh._torch.tensor import storage_id
+from shardmesh.parallel.fsdp.gathered import call, written_in_forward
 from shardmesh.parallel.fsdp.rounds import Phase
 from shardmesh.parallel.fsdp.schedule import Schedule
 from shardmesh.parallel.fsdp.weights import Weight
@@ -23,6 +24,8 @@ class Guard:
         self.allocate = allocate
         self.settle = schedule.settle
         self._schedule = schedule
+        self._shared = schedule.shared
+        self._by_storage: dict[int, Weight] = {}
         self._differentiating = False
 
     def __deepcopy__(self, memo: dict) -> None:
@@ -32,17 +35,37 @@ class Guard:
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return NotImplemented if self._differentiating else self._differentiate(func, args, kwargs)
         if not self._schedule.is_computing:
+            self._shared.check_not_overtaken()
+            if self._shared.has_private:
+                self._shared.touch(self._weights_under(tensors_in(args, kwargs)))
+            if func.__name__ == "to_local":
+                self.hand_out(args[0])
             return NotImplemented
 
         def gathered(tensor: Tensor) -> Tensor:
             weight = self.weight_of.get(id(tensor))
             return tensor if weight is None else self._schedule.wholes(self._schedule.bucket_of[weight], [weight])[0]
 
-        call = (args, kwargs)
-        if (changed := map_tensors(gathered, call)) is call:
+        operands = (args, kwargs)
+        if (changed := map_tensors(gathered, operands)) is operands:
             return NotImplemented
-        args, kwargs = changed
-        return (Gathered.spelling_of(func) if args and isinstance(args[0], Gathered) else func)(*args, **kwargs)
+        return call(func, *changed)
+
+    def hand_out(self, x: DTensor) -> None:
+        """Runs before the user is given the shard of a parameter, or of a view of one."""
+        for weight in self._weights_under([x]):
+            weight.is_exposed = True
+            if weight.is_shared:
+                self._shared.hand_out(weight, x._local)
+                self._by_storage[storage_id(weight.local)] = weight
+        self._shared.check_not_overtaken()
+
+    def _weights_under(self, tensors: list[Tensor]) -> list[Weight]:
+        """Those whose shards these tensors view."""
+        ids = [storage_id(x._local) for x in tensors if type(x) is DTensor and x._owner is self]
+        if not self._by_storage.keys() >= set(ids):
+            self._by_storage = {storage_id(weight.local): weight for weight in self.weight_of.values()}
+        return [self._by_storage[key] for key in ids if key in self._by_storage]
 
     @contextlib.contextmanager
     def writing(self, *arguments: Any) -> Iterator[None]:
@@ -51,8 +74,7 @@ class Guard:
             raise written_in_forward(None)
         self._schedule.rounds.wait_until_idle()
         self._schedule.residency.clear()
-        self._schedule.rounds.note_write(_numbers(arguments))
-        with self._schedule.storage.writing():
+        with self._shared.writing():
             yield
 
     def take_gradient(self, weight: Weight, gradient: Tensor) -> None:
@@ -103,20 +125,6 @@ class Guard:
             elif result is None and not kwargs.get("allow_unused"):
                 raise RuntimeError(f"No rank used input {at} of autograd.grad. Pass allow_unused=True to get None.")
         return tuple(results)
-
-
-def _numbers(arguments: Sequence[Any]) -> list[float]:
-    found: list[Any] = []
-    for value in arguments:
-        if isinstance(value, int | float) or (type(value) is Tensor and _is_number(value)):
-            found.append(value)
-        elif type(value) in (list, tuple) and value and isinstance(value[0], int | float):
-            found += [item for item in value if isinstance(item, int | float)]
-    return found
-
-
-def _is_number(x: Tensor) -> bool:
-    return x.ndim == 0 and x.is_cpu and not (x.is_complex() or x.requires_grad)
 
 
 def take_stray_gradient(parameter: Any, gradient: Tensor) -> None:

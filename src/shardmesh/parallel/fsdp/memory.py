@@ -23,3 +23,11 @@ def carve(specs: Sequence[Spec], allocate: Callable[[int], Tensor | None]) -> li
         torch.empty(0, dtype=dtype, device="cpu").set_(storage[start : start + size], 0, shape)  # type: ignore[call-overload]
         for (shape, dtype), start, size in zip(specs, starts, sizes)
     ]
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of one shape and dtype are equal, where NaN equals itself and 0.0 is not -0.0."""
+    first, second = (x.detach().reshape(-1).view(torch.uint8) for x in (first, second))
+    if not any(x.numel() % 8 or x.storage_offset() % 8 for x in (first, second)):  # words compare eight times as fast
+        first, second = first.view(torch.int64), second.view(torch.int64)
+    return torch.equal(first, second)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh._torch.tensor import version
+from shardmesh._torch.tensor import version, without_interception
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.config import FSDPConfig
-from shardmesh.parallel.fsdp.gathered import Gathered, GatheredMatrix, gathered, written_in_forward
+from shardmesh.parallel.fsdp.gathered import Gathered, gathered, written_in_forward
+from shardmesh.parallel.fsdp.memory import same_bits
 from shardmesh.parallel.fsdp.weights import Weight
 
 Fetch = Callable[[], list[Tensor]]
@@ -26,19 +27,25 @@ Fetch = Callable[[], list[Tensor]]
 class Resident:
     """A bucket that is gathered, or on its way."""
 
-    fetch: Fetch | None
-    wholes: dict[Weight, Tensor] = field(default_factory=dict)
+    fetch: Fetch | None  # while it is on its way
+    wholes: dict[Weight, Gathered] = field(default_factory=dict)
     tracked: dict[Weight, Tensor] = field(default_factory=dict)  # the same as outputs of `Gather`
+    plain: dict[Weight, Tensor] = field(default_factory=dict)  # and as plain tensors
     addresses: list[int] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
+    def note_versions(self) -> None:
+        self.versions = list(map(version, self.plain.values()))
+
     def check_unwritten(self) -> None:
-        for (weight, whole), before in zip(self.wholes.items(), self.versions):
+        for (weight, whole), before in zip(self.plain.items(), self.versions):
             if version(whole) != before:
                 raise written_in_forward(weight.plan.name)
 
 
 class _SavedWeight(NamedTuple):
+    """What autograd keeps in place of a gathered weight, or of a view of one."""
+
     weight: Weight
     version: int
     size: torch.Size
@@ -47,6 +54,8 @@ class _SavedWeight(NamedTuple):
 
 
 class Residency:
+    """The gathered buckets of one model."""
+
     def __init__(self, buckets: Sequence[Bucket], config: FSDPConfig, start: Callable[[Bucket], Fetch]) -> None:
         self._buckets = buckets
         self._config = config
@@ -58,6 +67,11 @@ class Residency:
         self._order = {bucket: at for at, bucket in enumerate(buckets)}
         self._sequence = list(buckets)
         self._seen: dict[Bucket, int] = {}
+        self.keeps = False  # under `accumulate`, buckets that are not resharded stay from one pass to the next
+
+    def context(self) -> int:
+        """Stands for what decides the next gathers: the order that prefetching expects, and what is gathered now."""
+        return hash(tuple(tuple(bucket.index for bucket in buckets) for buckets in (self._sequence, self._resident)))
 
     def acquire(self, bucket: Bucket, backward: bool) -> Resident:
         resident = self._resident.get(bucket)
@@ -67,7 +81,7 @@ class Residency:
             return resident
         ahead = self._ahead(bucket, backward)
         for other in list(self._resident) if self._config.reshard_after_forward else ():
-            if other is not bucket and other not in ahead and self._may_free(other):
+            if other is not bucket and other not in ahead and self.reshards(other):
                 if not backward:
                     self._resident[other].check_unwritten()
                 self.free(other)
@@ -77,16 +91,16 @@ class Residency:
         resident = self._resident[bucket]
         assert resident.fetch is not None
         for weight, whole in zip(bucket.weights, resident.fetch()):
-            resident.wholes[weight] = gathered(whole, weight.plan.name)
-            resident.versions.append(version(whole))
+            resident.plain[weight], resident.wholes[weight] = whole, gathered(whole, weight)
             if not weight.reads_in_place and whole.numel() and whole.storage_offset() == 0:
                 resident.addresses.append(whole.data_ptr())
                 self._copies[whole.data_ptr()] = weight
         resident.fetch = None
+        resident.note_versions()
         return resident
 
     def free(self, bucket: Bucket) -> None:
-        if bucket in self._resident and not self.in_use[bucket]:
+        if bucket in self._resident and not self.in_use[bucket] and not self._is_kept(bucket):
             for address in self._resident.pop(bucket).addresses:
                 del self._copies[address]
 
@@ -100,20 +114,38 @@ class Residency:
         for bucket, resident in list(self._resident.items()):
             resident.tracked = {}
             last = bucket is self._sequence[-1]  # backward would begin by gathering it again
-            if not backward_follows or resident.fetch is not None or (self._may_free(bucket) and not last):
+            if not backward_follows or resident.fetch is not None or (self.reshards(bucket) and not last):
                 self.free(bucket)
+
+    def release(self) -> None:
+        """Frees what is not to outlast a pass."""
+        if not self.keeps:
+            return self.clear()
+        for bucket, resident in list(self._resident.items()):
+            resident.tracked = {}
+            resident.note_versions()
+            self.free(bucket)
+
+    def is_stale(self) -> bool:
+        """Whether this rank may have written a shard through `to_local()` since some rank gathered a kept copy."""
+        if not self.keeps:
+            return False
+        kept = [bucket for bucket in self._buckets if not self.reshards(bucket)]
+        exposed = [(b, weight) for b in kept for weight in b.weights if weight.is_exposed and not weight.is_shared]
+        return not all(self._matches_shard(bucket, weight) for bucket, weight in exposed)
 
     def clear(self) -> None:
         self._resident.clear()
         self._copies.clear()
 
     def pack(self, tensor: Tensor) -> _SavedWeight | tuple[Tensor, int]:
-        tensor = tensor.detach()  # a custom Function may save the parameter itself, which this gathers
-        plain = (
-            type(tensor) in (Tensor, Gathered, GatheredMatrix)
-            and tensor.layout is torch.strided
-            and not tensor.is_nested
-        )
+        if isinstance(tensor, Gathered):
+            with without_interception():
+                tensor = Tensor.detach(tensor)
+        else:
+            tensor = tensor.detach()  # a custom Function may save the parameter itself, which this gathers
+        plain = (type(tensor) is Tensor or isinstance(tensor, Gathered)) and tensor.layout is torch.strided
+        plain = plain and not tensor.is_nested
         weight = self._copies.get(tensor.untyped_storage().data_ptr()) if plain else None
         if weight is None or tensor.dtype != weight.compute_dtype or tensor.is_conj():
             return tensor, version(tensor)
@@ -130,18 +162,26 @@ class Residency:
             raise _modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
         return tensor
 
-    def _may_free(self, bucket: Bucket) -> bool:
+    def reshards(self, bucket: Bucket) -> bool:
+        """Whether the bucket is freed between forward and backward."""
         return self._config.reshard_after_forward and not bucket.always_gathered
+
+    def _is_kept(self, bucket: Bucket) -> bool:
+        return self.keeps and not self.reshards(bucket) and self._resident[bucket].fetch is None
+
+    def _matches_shard(self, bucket: Bucket, weight: Weight) -> bool:
+        whole = self._resident[bucket].plain.get(weight) if bucket in self._resident else None
+        return whole is not None and same_bits(weight.own_rows(whole), weight.for_compute(weight.local.detach()))
 
     def _ahead(self, bucket: Bucket, backward: bool) -> list[Bucket]:
         at = self._order.get(bucket)
-        if at is None or not bucket.is_remote:
+        if at is None or not bucket.travels:
             return []
         ahead: list[Bucket] = []
         for position in range(at - 1, -1, -1) if backward else range(at + 1, len(self._sequence)):
             if len(ahead) == self._config.prefetch:
                 break
-            if self._sequence[position].is_remote:
+            if self._sequence[position].travels:
                 ahead.append(self._sequence[position])
         return ahead
 

@@ -5,32 +5,35 @@ Each rank posts a sequence of requests: gather a bucket, reduce a bucket's gradi
 takes every rank's n-th request, and all ranks serve the union in bucket order. A rank that is done repeats that
 until all are. So the collectives, and with them the order of every sum, follow from the programs and never from
 timing. Rounds run in the group's order beside the caller, who waits only when it needs a result.
+
+Agreeing on a round costs an exchange, so a pass that repeats an earlier one does without: see Note [Replay].
 """
 
 import enum
-import zlib
-from array import array
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
-from shardmesh.comm import Handle
+from shardmesh.comm import Group, Handle
+from shardmesh.comm.agreement import extremes
 from shardmesh.errors import RankMismatchError
-from shardmesh.parallel.fsdp.buckets import Bucket
-from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.buckets import Bucket, Reduction
+from shardmesh.parallel.fsdp.replay import Collective, Replay, Round
 from shardmesh.parallel.fsdp.weights import Weight
-
-_INDEX_BYTES = 4
 
 
 class Phase(enum.Enum):
-    FORWARD = enum.auto()
-    INFERENCE = enum.auto()
+    """The kinds of pass."""
+
+    FORWARD = enum.auto()  # a training forward, which all ranks begin together
+    INFERENCE = enum.auto()  # any other forward
     BACKWARD = enum.auto()
-    FLUSH = enum.auto()
+    FLUSH = enum.auto()  # reduces the gradients that were held back
 
 
 # Ranks in different phases get an error from the header. Forward and backward are told apart by `Request.BEGIN`.
@@ -43,126 +46,273 @@ LABELS = {
 
 
 class Request(enum.IntEnum):
+    """What a rank asks of a round. With `DONE` and those after it, it asks for no collective, and only waits."""
+
     GATHER = 0
-    REDUCE = 1
-    DONE = 2
-    FAILED = 3  # done, because of an exception
-    BEGIN = 4  # about to run a training forward
+    GATHER_MASTER = 1  # one weight, in its own dtype
+    REDUCE = 2
+    DONE = 3
+    FAILED = 4  # done, because of an exception
+    BEGIN = 5  # about to run a forward
+    WRITE = 6  # about to write a weight in forward
+
+
+class Post(NamedTuple):
+    """One rank's message for one round."""
+
+    request: Request
+    bucket: int = 0
+    weights: int = 0  # as in `Collective`
+    note: int = 0  # for `WRITE`, a checksum of the new value; otherwise `Rounds.context`
+
+
+class Alerts(NamedTuple):
+    """What any rank can tell all the others as a forward begins."""
+
+    stale: bool = False  # it has written through `to_local()`, so copies of the weights are out of date
+    hooks: bool = False  # a parameter has a gradient hook
+    large: bool = False  # the trained parameters' gradients are too large to hold whole
 
 
 class Served(NamedTuple):
-    """What one round left for this rank. It is a tuple so that a handle finds the tensors, and records their stream."""
+    """What a request left for this rank. It is a tuple so that a handle finds the tensors, and records their stream."""
 
-    weights: list[Tensor]
-    gradients: list[tuple[Weight, Tensor]]
-    failed: list[int]
-    all_done: bool
-    all_begin: bool
+    wholes: list[Tensor]
+    reductions: list[Reduction]
+    waiting: list[Post]  # if all ranks now wait, their posts; otherwise empty
+    alerts: list[bool]
+
+
+class _Wish(NamedTuple):
+    """A post, with the tensors that go with it."""
+
+    phase: Phase
+    post: Post
+    gradients: dict[Weight, Tensor]
+    out: dict[Weight, Tensor] | None = None
+    alerts: Alerts = Alerts()
 
 
 class Rounds:
-    def __init__(self, groups: Groups, buckets: Sequence[Bucket]) -> None:
-        self._groups = groups
-        self._buckets = buckets
+    """This rank's end of the rounds of one model."""
+
+    def __init__(self, group: Group, buckets: Sequence[Bucket]) -> None:
         self.device = torch.device("cpu")
-        self._flag_bytes = (max((len(bucket.weights) for bucket in buckets), default=0) + 7) // 8
-        self._draining: Handle | None = None
-        self._written = 0  # a checksum of the numbers in the writes since the last training forward
+        self.context = 0  # stands for whatever, beside its first request, decides how a pass will go
+        self.reductions: deque[Reduction] = deque()  # what finished rounds have brought, for the caller to take
+        self._group = group
+        self._buckets = buckets
+        self._mask_bytes = (max((len(bucket.weights) for bucket in buckets), default=0) + 7) // 8
+        self._posted: deque[Handle[Served]] = deque()  # every round, since any may bring parts of others' gradients
+        self._draining: Handle[None] | None = None
+        # These belong to whichever thread runs the rounds.
+        self._replay = Replay()
+        self._replayed: list[tuple[Collective, Reduction | None]] = []  # since the last exchange
+        self._used: list[int] = []  # for each of those, the weights that this rank had a use for
+        self._ended_in_error = False
 
-    def post(
-        self,
-        phase: Phase,
-        request: Request,
-        bucket: Bucket | None = None,
-        gradients: dict[Weight, Tensor] | None = None,
-    ) -> Handle:
-        """Posts this rank's next request. The round takes over `gradients`, and frees them once they are reduced."""
-        label = f"{request.name.lower()} {bucket.label if bucket else LABELS[phase]}"
-        out = bucket.reserve() if bucket and request is Request.GATHER else None
-        run = partial(self._round, phase, request, bucket, gradients or {}, out)
-        return self._groups.everyone.submit(run, self.device, label)
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._posted)
 
-    def note_write(self, numbers: list[float]) -> None:
-        """The next training forward compares these, such as a learning rate, in float32: hosts may round apart."""
-        self._written = (self._written + zlib.crc32(array("f", numbers))) % 2**32
-
-    def begin(self) -> None:
+    def begin(self, phase: Phase, alerts: Alerts) -> Alerts:
         """Waits until all ranks are here. They may still be leaving a backward that failed here before FSDP saw it."""
         self.wait_until_idle()
-        while not self._round(Phase.FORWARD, Request.BEGIN, None, {}).all_begin:
-            pass
+        wish = _Wish(phase, Post(Request.BEGIN, note=self.context), {}, alerts=alerts)
+        while True:
+            served = self._serve(wish)
+            if {post.request for post in served.waiting} == {Request.BEGIN}:
+                return Alerts(*served.alerts)
+
+    def gather(self, phase: Phase, bucket: Bucket) -> Callable[[], list[Tensor]]:
+        """Starts to gather a bucket, and returns the function that waits for its weights."""
+        wish = _Wish(phase, Post(Request.GATHER, bucket.index, 1, self.context), {}, bucket.reserve())
+        handle = self._post(wish, f"gather {bucket.label}")
+        return lambda: self.wait(handle).wholes
+
+    def gather_master(self, phase: Phase, bucket: Bucket, weight: Weight) -> Tensor:
+        post = Post(Request.GATHER_MASTER, bucket.index, bucket.mask({weight}), self.context)
+        return self.wait(self._post(_Wish(phase, post, {}), f"gather {bucket.label}")).wholes[0]
+
+    def reduce(self, phase: Phase, bucket: Bucket, gradients: dict[Weight, Tensor]) -> Handle[Served]:
+        """The round takes over `gradients`, and frees them once they are reduced."""
+        post = Post(Request.REDUCE, bucket.index, bucket.mask(gradients), self.context)
+        return self._post(_Wish(phase, post, gradients), f"reduce {bucket.label}")
+
+    def agree_on_write(self, phase: Phase, bucket: Bucket, weight: Weight, checksum: int) -> None:
+        """Returns when all ranks are about to give this weight the same value. Otherwise all raise."""
+        self._meet(phase, Post(Request.WRITE, bucket.index, bucket.mask({weight}), checksum))
+
+    def finish(self, phase: Phase) -> list[int]:
+        """Serves the others until all are done. Returns the ranks whose pass failed."""
+        posts = self._meet(phase, Post(Request.DONE))
+        return [rank for rank, post in enumerate(posts) if post.request is Request.FAILED]
+
+    def wait(self, handle: Handle[Served]) -> Served:
+        """Waits for a round, and takes in what it and those before it brought, in their order."""
+        while handle in self._posted:
+            brought = self._posted.popleft().wait().reductions
+            self.reductions += brought
+            brought.clear()
+        return handle.wait()
+
+    def discard(self) -> None:
+        """Lets go of what was posted. On a GPU, its memory may be reused only once the streams are through with it."""
+        if self.device.type == "cuda":
+            for handle in self._posted:
+                self.reductions += handle.wait().reductions
+            for reduction in self.reductions:
+                reduction.wait()
+        self._posted.clear()
+        self.reductions.clear()
 
     def abandon(self, phase: Phase) -> None:
         """Leaves a failed pass. The other ranks are served until they are through, while the exception travels on."""
 
         def drain() -> None:
-            while not self._round(phase, Request.FAILED, None, {}).all_done:
+            while not (self._ended_in_error or self._serve(_Wish(phase, Post(Request.FAILED), {})).waiting):
                 pass
 
-        self._draining = self._groups.everyone.submit(drain, self.device)
+        self._draining = self._group.submit(drain, self.device)
 
     def wait_until_idle(self) -> None:
         draining, self._draining = self._draining, None
         if draining is not None:
             draining.wait()
+        self._ended_in_error = False
 
-    def _round(
-        self,
-        phase: Phase,
-        request: Request,
-        mine: Bucket | None,
-        gradients: dict[Weight, Tensor],
-        out: list[Tensor] | None = None,
-    ) -> Served:
-        used = sum(1 << at for at, weight in enumerate(mine.weights) if weight in gradients) if mine else 0
-        posted = self._exchange(phase, request, mine.index if mine else self._written, used)
-        kinds = {kind for kind, _, _ in posted}
-        if kinds == {Request.BEGIN}:
-            self._written = 0
-            if others := [rank for rank, (_, written, _) in enumerate(posted) if written != posted[0][1]]:
-                raise _written_apart(others)
-        if min(kinds) == Request.DONE and Request.BEGIN in kinds:
-            raise _out_of_step([rank for rank, (kind, _, _) in enumerate(posted) if kind == Request.BEGIN])
-        served = Served(
-            weights=[],
-            gradients=[],
-            failed=[rank for rank, (kind, _, _) in enumerate(posted) if kind == Request.FAILED],
-            all_done=min(kinds) >= Request.DONE,
-            all_begin=kinds == {Request.BEGIN},
-        )
-        wanted: dict[tuple[int, int], int] = {}
-        for kind, index, flags in posted:
-            wanted[kind, index] = wanted.get((kind, index), 0) | flags
-        with torch.no_grad():
-            for (kind, index), flags in sorted(wanted.items()):
-                if kind == Request.GATHER:
-                    if request == kind and self._buckets[index] is mine:
-                        served.weights.extend(self._buckets[index].gather(out))
-                    else:
-                        self._buckets[index].gather()
-                elif kind == Request.REDUCE:
-                    bucket = self._buckets[index]
-                    chosen = [weight for at, weight in enumerate(bucket.weights) if flags >> at & 1]
-                    served.gradients.extend(bucket.reduce(chosen, gradients))
+    def _post(self, wish: _Wish, label: str) -> Handle[Served]:
+        self._posted.append(self._group.submit(partial(self._serve, wish), self.device, label))
+        return self._posted[-1]
+
+    def _meet(self, phase: Phase, post: Post) -> list[Post]:
+        label = f"{post.request.name.lower()} {LABELS[phase]}"
+        while not (served := self.wait(self._post(_Wish(phase, post, {}), label))).waiting:
+            pass
+        return served.waiting
+
+    # The rest runs in the group's order.
+
+    @torch.no_grad()
+    def _serve(self, wish: _Wish) -> Served:
+        """Runs rounds until one has had this rank's request."""
+        served, replay = Served([], [], [], []), self._replay
+        self._ended_in_error = False
+        while replay.ahead:
+            if self._run(replay.ahead.popleft(), wish, served, agreed=False):
+                return served
+        posts = self._exchange(wish, served)
+        if collectives := _union(posts):
+            if replay.opening is None:
+                replay.open(frozenset(posts))
+            else:
+                replay.note_agreed(collectives)
+            self._run(collectives, wish, served, agreed=True)
+        else:
+            self._all_wait(wish.phase, posts)
+            served.waiting.extend(posts)
         return served
 
-    def _exchange(self, phase: Phase, request: Request, index: int, flags: int) -> list[tuple[int, int, int]]:
-        message = bytearray((request,)) + index.to_bytes(_INDEX_BYTES) + flags.to_bytes(self._flag_bytes)
-        table = self._groups.everyone.all_gather(torch.frombuffer(message, dtype=torch.uint8), label=LABELS[phase])
+    def _run(self, collectives: Round, wish: _Wish, served: Served, agreed: bool) -> bool:
+        """Serves one round, and tells whether it had this rank's request."""
+        post, had_request = wish.post, False
+        for collective in collectives:
+            bucket, reduction = self._buckets[collective.bucket], None
+            mine = collective[:2] == post[:2] and not post.weights & ~collective.weights
+            had_request |= mine
+            if collective.request == Request.GATHER:
+                if mine:
+                    served.wholes.extend(bucket.gather(wish.out))
+                else:
+                    bucket.gather()
+            elif collective.request == Request.GATHER_MASTER:
+                for weight in bucket.chosen(collective.weights):
+                    master = bucket.gather_master(weight)
+                    if mine and bucket.mask({weight}) == post.weights:
+                        served.wholes.append(master)
+            else:
+                gradients = wish.gradients if mine else {}
+                reduction = bucket.reduce(bucket.chosen(collective.weights), gradients)
+                reduction.used.update(reduction.weights if agreed else gradients)
+                served.reductions.append(reduction)
+            if not agreed:
+                self._replayed.append((collective, reduction))
+                self._used.append(post.weights if mine else 0)
+        return had_request
+
+    def _exchange(self, wish: _Wish, served: Served) -> list[Post]:
+        """Every rank's post. While they are all alike, which is the rule, this is one exchange of a few integers."""
+        label, post = LABELS[wish.phase], wish.post
+        message = bytes([post.request]) + post.bucket.to_bytes(4) + post.note.to_bytes(8)
+        message += post.weights.to_bytes(self._mask_bytes)
+        digests = [post.request, post.bucket, *_digests(message), *_digests(repr(self._used).encode())]
+        least, greatest = extremes(self._group, label, [*digests, *wish.alerts])
+        served.alerts.extend(map(bool, greatest[6:]))
+        if self._replayed:
+            self._confirm(self._used if least[4:6] == greatest[4:6] else self._used_by_any(label))
+        if least[:4] == greatest[:4]:
+            return [post] * self._group.size
+        table = self._group.all_gather(torch.frombuffer(bytearray(message), dtype=torch.uint8), label=label)
         return [
-            (row[0], int.from_bytes(row[1 : 1 + _INDEX_BYTES]), int.from_bytes(row[1 + _INDEX_BYTES :]))
+            Post(Request(row[0]), int.from_bytes(row[1:5]), int.from_bytes(row[13:]), int.from_bytes(row[5:13]))
             for row in table.view(-1, len(message)).tolist()
         ]
 
+    def _used_by_any(self, label: str) -> list[int]:
+        widths = [collective.weights.bit_length() for collective, _ in self._replayed]
+        flags = bytearray(mask >> bit & 1 for mask, width in zip(self._used, widths) for bit in range(width))
+        merged = self._group.all_reduce(torch.frombuffer(flags, dtype=torch.uint8), "max", label=label)
+        return [sum(flag << bit for bit, flag in enumerate(part.tolist())) for part in merged.split(widths)]
 
-def _written_apart(ranks: list[int]) -> RankMismatchError:
+    def _confirm(self, used: list[int]) -> None:
+        """Takes in which parts of the script any rank had a use for. A weight that none used gets no gradient."""
+        for (collective, reduction), mask in zip(self._replayed, used):
+            if reduction is not None and len(reduction.used) < len(reduction.weights):
+                reduction.used.update(self._buckets[collective.bucket].chosen(mask))
+            if 2 * mask.bit_count() <= collective.weights.bit_count():
+                self._replay.note_waste()
+        self._replayed, self._used = [], []
+
+    def _all_wait(self, phase: Phase, posts: list[Post]) -> None:
+        """Ends the pass, now that no rank wants a collective. All raise if they wait for different things."""
+        replay, distinct = self._replay, frozenset(posts)
+        requests = {post.request for post in distinct}
+        if replay.opening is not None and requests in ({Request.DONE}, {Request.WRITE}):
+            # How long `generate` ran says little about the next call.
+            replay.close(2 * len(self._buckets) if phase is Phase.INFERENCE else None)
+        replay.opening = None
+        if requests == {Request.BEGIN} and any(bucket.is_remote for bucket in self._buckets):
+            replay.open(distinct)
+        elif Request.WRITE in requests and len(distinct) > 1:
+            self._ended_in_error = True
+            write = next(post for post in posts if post.request is Request.WRITE)
+            (weight,) = self._buckets[write.bucket].chosen(write.weights)
+            raise _written_apart_in_forward(weight, [rank for rank, post in enumerate(posts) if post == write])
+        elif {Request.BEGIN, Request.DONE} <= requests:
+            self._ended_in_error = True
+            raise _out_of_step([rank for rank, post in enumerate(posts) if post.request is Request.BEGIN])
+
+
+def _union(posts: list[Post]) -> Round:
+    wanted: dict[tuple[int, int], int] = {}
+    for request, bucket, weights, _ in set(posts):
+        if request < Request.DONE:
+            wanted[request, bucket] = wanted.get((request, bucket), 0) | weights
+    return tuple(Collective(*key, weights) for key, weights in sorted(wanted.items()))
+
+
+def _digests(data: bytes) -> tuple[int, int]:
+    digest = xxhash.xxh3_64_intdigest(data)
+    return digest >> 33, digest & (2**31 - 1)
+
+
+def _written_apart_in_forward(weight: Weight, ranks: list[int]) -> RankMismatchError:
     return RankMismatchError(
-        f"Since the last forward, FSDP ranks {ranks} have updated their parts of the weights with other numbers than "
-        "rank 0, such as another learning rate.\n"
-        "Every rank must make the same update. If it depends on a loss, as with ReduceLROnPlateau or LBFGS, "
-        'pass the mean over the ranks: world.all_reduce(loss.detach(), "avg").',
-        expected="the same update",
-        actual="different updates",
+        f"The forward pass writes to the parameter {weight.plan.name!r}, and only FSDP ranks {ranks} write this value "
+        "at this point.\nRanks see different batches, so a write that depends on the batch, or on the path through "
+        "the model, has no one right result. Make it between steps, on every rank, or keep the value in a buffer.",
+        expected="the same write",
+        actual="different writes",
     )
 
 

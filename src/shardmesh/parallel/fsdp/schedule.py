@@ -4,41 +4,81 @@ Note [Passes]
 The outermost call of any part of the model is a forward pass, and the first thing that autograd asks of FSDP opens a
 backward pass. A unit that is called during backward is being recomputed. Each pass ends with this rank serving the
 others until all are done (see Note [Rounds]); a forward whose weights are all in reach has no rounds.
+
+Note [Writes in forward]
+Some models write a weight in forward, to clamp or rescale it. Each rank makes that write on a private copy of the
+master weight. If that changes nothing, it is over. Otherwise the ranks meet, compare checksums of the new value, and
+all put it in place. So the write counts once, is never rounded to `compute_dtype`, and raises on every rank if it
+depends on the batch.
 """
 
 import contextlib
+import enum
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
-from shardmesh._torch.autograd import after_backward, has_saved_tensor_hooks, in_backward, outside_transforms
+from shardmesh._torch.autograd import (
+    after_backward,
+    has_gradient_hooks,
+    has_saved_tensor_hooks,
+    in_backward,
+    outside_transforms,
+)
 from shardmesh.errors import CommunicationError
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.config import FSDPConfig
-from shardmesh.parallel.fsdp.gathered import Gather
+from shardmesh.parallel.fsdp.gathered import Gather, written_in_forward
 from shardmesh.parallel.fsdp.gradients import Gradients
 from shardmesh.parallel.fsdp.groups import Groups
+from shardmesh.parallel.fsdp.memory import same_bits
+from shardmesh.parallel.fsdp.offload import Offload
 from shardmesh.parallel.fsdp.residency import Fetch, Residency, Resident
-from shardmesh.parallel.fsdp.rounds import Phase, Request, Rounds
+from shardmesh.parallel.fsdp.rounds import Alerts, Phase, Rounds
+from shardmesh.parallel.fsdp.shared import SharedWeights
 from shardmesh.parallel.fsdp.storage import Storage
 from shardmesh.parallel.fsdp.weights import Weight
+from shardmesh.tensor import MemoryOwner
+from shardmesh.tensor.checksum import checksum
+
+# Under `accumulate`, gradients of up to this many bytes in all are held whole, even those of units that are resharded.
+_SMALL = 64 * 2**20
+
+
+class _Accumulation(enum.IntEnum):
+    """Where `sm.accumulate` is among its batches."""
+
+    NONE = enum.auto()
+    MORE_TO_COME = enum.auto()
+    LAST_BATCH = enum.auto()
 
 
 class Schedule:
+    """The passes of one model.
+
+    Attributes:
+        phase: The pass that is running, if any.
+        device: Where the model computes; "meta" until it has memory.
+    """
+
     def __init__(self, buckets: Sequence[Bucket], groups: Groups, config: FSDPConfig) -> None:
         self.buckets = buckets
         self.bucket_of = {weight: bucket for bucket in buckets for weight in bucket.weights}
-        self.storage = Storage(groups, config)
-        self.rounds = Rounds(groups, buckets)
+        self.shared = SharedWeights(groups.shards)
+        self.storage = Storage(groups, config, self.shared)
+        self.rounds = Rounds(groups.everyone, buckets)
         self.gradients = Gradients(self.rounds, buckets)
         self.residency = Residency(buckets, config, self._start_gather)
         self.phase: Phase | None = None
+        self.device = torch.device("cpu")
         self._config = config
+        self._pinned = groups.everyone.config.pinned_memory
+        self._accumulation = _Accumulation.NONE
         self._running_hooks = False
         self.closed = False
         self.ran_untracked = False  # whether this forward has used a trained weight with gradients off
@@ -50,10 +90,20 @@ class Schedule:
         """Whether a use of a parameter, now, belongs to a forward pass or to its recomputation."""
         return self.phase is not None or (in_backward() and not self._running_hooks)
 
+    def place(self, weights: Sequence[Weight], device: torch.device, owner: MemoryOwner) -> None:
+        """Shards these parameters, which will compute on `device`."""
+        self.device = self.rounds.device = device
+        if self._config.offload and device.type == "cuda":
+            self.gradients.offload = Offload(device, self._pinned)
+        self.storage.place(weights, device, owner)
+        for weight in weights:
+            weight.rewrite = partial(self._rewrite, weight)
+
     def join(self) -> Phase:
         """The current pass. If there is none, this is backward's first call."""
         if self.phase is None:
-            self.storage.end_writing()
+            self.shared.end_writing()
+            self._set_context(Phase.BACKWARD)
 
             def finish() -> None:
                 unfinished.detach()
@@ -81,6 +131,8 @@ class Schedule:
     @contextlib.contextmanager
     def run(self, phase: Phase) -> Iterator[None]:
         """A whole pass that the caller brackets."""
+        if phase not in (Phase.FORWARD, Phase.INFERENCE):
+            self._set_context(phase)
         self.phase = phase
         try:
             yield
@@ -90,13 +142,10 @@ class Schedule:
         self._finish()
 
     @contextlib.contextmanager
-    def forward(self, training: bool) -> Iterator[None]:
+    def forward(self, training: bool, part: int = 0) -> Iterator[None]:
+        """A forward pass. `part` tells apart the modules that are called from outside."""
         phase = Phase.FORWARD if training and torch.is_grad_enabled() else Phase.INFERENCE
-        self.storage.end_writing()
-        self.rounds.begin() if phase is Phase.FORWARD else self.rounds.wait_until_idle()
-        self.residency.clear()
-        self.ran_untracked = False
-        self.storage.begin_reading(phase)
+        self._begin(phase, part)
         # Hooks do not nest, and those that are there already, of checkpointing or offloading, free weights too.
         frees = self._config.reshard_after_forward and torch.is_grad_enabled() and not has_saved_tensor_hooks()
         frees = frees and any(bucket.takes_memory for bucket in self.buckets)
@@ -104,6 +153,30 @@ class Schedule:
         with self.run(phase), saved_tensors_hooks(self.residency.pack, unpack) if frees else contextlib.nullcontext():
             yield
             self.residency.check_unwritten()
+            self.shared.check_not_overtaken()
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Keeps what is not resharded gathered, and its gradients whole, until `last_batch` or the end."""
+        if self._accumulation is not _Accumulation.NONE:
+            yield
+            return
+        self._accumulation, self.residency.keeps = _Accumulation.MORE_TO_COME, True
+        self._postpone(self._alerts(stale=False))
+        self.residency.clear()
+        try:
+            yield
+        finally:
+            self._accumulation, self.residency.keeps = _Accumulation.NONE, False
+            self.gradients.postponed = None
+            self.residency.clear()
+        if self.gradients.syncing:  # After an exception, which one rank may have alone, reading a `.grad` does this.
+            self.settle()
+
+    def last_batch(self) -> None:
+        """Lets the next backward reduce what `accumulating` has held, beside its own work."""
+        if self._accumulation is _Accumulation.MORE_TO_COME:
+            self._accumulation, self.gradients.postponed = _Accumulation.LAST_BATCH, None
 
     def wholes(self, bucket: Bucket, weights: list[Weight]) -> list[Tensor]:
         """These weights of the bucket as modules see them, connected to autograd where a gradient is wanted."""
@@ -130,6 +203,79 @@ class Schedule:
             with self.run(Phase.FLUSH):
                 pass
 
+    def _begin(self, phase: Phase, part: int) -> None:
+        """Brings every copy of the weights up to date, meeting the other ranks only where that is needed."""
+        self.shared.end_writing()
+        self.rounds.wait_until_idle()
+        self.shared.check_not_overtaken()
+        self.residency.release()
+        self.ran_untracked = False
+        self._set_context(phase, part)
+        unpublished = self.shared.is_stale()
+        stale = unpublished or self.residency.is_stale()
+        meets = phase is Phase.FORWARD or (self.residency.keeps and any(bucket.is_remote for bucket in self.buckets))
+        if meets:
+            alerts = self.rounds.begin(phase, self._alerts(stale))
+            self._postpone(alerts)
+            stale = unpublished = alerts.stale
+        if unpublished:
+            self.shared.refresh(met=meets)
+        if stale:
+            self.residency.clear()
+        if phase is Phase.FORWARD:
+            self.shared.convert()
+
+    def _alerts(self, stale: bool) -> Alerts:
+        if self._accumulation is not _Accumulation.MORE_TO_COME:
+            return Alerts(stale)
+        trained = [weight for weight in self.bucket_of if weight.local.requires_grad]
+        nbytes = sum(weight.shape.numel() * weight.plan.dtype.itemsize for weight in trained)
+        return Alerts(stale, any(has_gradient_hooks(weight.local) for weight in trained), nbytes > _SMALL)
+
+    def _postpone(self, alerts: Alerts) -> None:
+        """Chooses the gradients to hold. In one process a hook sees each backward's, so with hooks none is held."""
+        if self._accumulation is _Accumulation.MORE_TO_COME:
+            held = [bucket for bucket in self.buckets if not (alerts.large and self.residency.reshards(bucket))]
+            self.gradients.postponed = set() if alerts.hooks else set(held)
+
+    def _set_context(self, phase: Phase, part: int = 0) -> None:
+        """Passes with another context go another way, and so get scripts of their own. See Note [Replay]."""
+        facts = (phase.value, part, torch.is_grad_enabled(), self.gradients.syncing, self.gradients.holding)
+        self.rounds.context = hash((*facts, int(self._accumulation), self.residency.context())) % 2**63
+
+    def _rewrite(self, weight: Weight, change: Callable[[Tensor], None], is_tracked: bool) -> Tensor | None:
+        """Applies `change` to the master weight, and returns that if it has changed. See Note [Writes in forward].
+
+        `is_tracked` says whether autograd hears of the write, as it does unless that goes through `.data`.
+        """
+        if not self.is_computing:
+            raise written_in_forward(weight.plan.name, "the pass that gathered it is over")
+        bucket, phase = self.bucket_of[weight], self.join()
+        with outside_transforms(), torch.inference_mode(False), torch.no_grad():
+            resident = self._acquire(bucket)
+            if weight.whole is not None:
+                before = weight.whole.to(weight.device)
+            elif weight.compute_dtype is weight.plan.dtype:
+                before = resident.plain[weight]
+            else:
+                before = self.rounds.gather_master(phase, bucket, weight)
+            change(master := before.clone())
+            if same_bits(master, before):
+                return None
+            if phase is Phase.BACKWARD:
+                raise written_in_forward(weight.plan.name, "a recomputation in backward would change it again")
+            resident.check_unwritten()
+            self.rounds.agree_on_write(phase, bucket, weight, int(checksum(master)) % 2**63)
+            self.gradients.land()
+            self.shared.count_write()
+            weight.overwrite(master)
+            resident.plain[weight].data.copy_(master)
+            if is_tracked:
+                torch.autograd.graph.increment_version([weight.local, resident.plain[weight]])
+            resident.note_versions()
+            self.shared.note_published(weight)
+            return master
+
     def _arrived(self, weights: list[Weight], found: list[tuple[Tensor | None, Node]]) -> None:
         bucket = self.bucket_of[weights[0]]
         if self.join() is Phase.BACKWARD:
@@ -149,14 +295,14 @@ class Schedule:
             return self.residency.acquire(bucket, backward)
 
     def _start_gather(self, bucket: Bucket) -> Fetch:
-        if not bucket.is_remote:
-            return bucket.gather
-        handle = self.gradients.request(self.join(), Request.GATHER, bucket)
-        return lambda: self.gradients.wait(handle).weights
+        if bucket.is_remote:
+            return self.rounds.gather(self.join(), bucket)
+        offload = self.gradients.offload
+        return bucket.gather if offload is None else offload.upload(bucket)
 
     def _is_collective(self) -> bool:
         forward = self.phase in (Phase.FORWARD, Phase.INFERENCE)
-        return not forward or self.gradients.in_flight or any(bucket.is_remote for bucket in self.buckets)
+        return not forward or self.rounds.in_flight or any(bucket.is_remote for bucket in self.buckets)
 
     def _finish(self) -> None:
         phase = self.phase
@@ -167,12 +313,11 @@ class Schedule:
             self._abandon(serve=not isinstance(error, CommunicationError))
             raise
         self.phase = None
-        self._finish_copies()
         self.gradients.land()
         if phase in (Phase.FORWARD, Phase.INFERENCE):
             self.residency.end_forward(backward_follows=torch.is_grad_enabled())
         else:
-            self.residency.clear()
+            self.residency.release()
             if failed:
                 self.gradients.discard()
                 raise RuntimeError(
@@ -188,15 +333,10 @@ class Schedule:
     def _abandon(self, serve: bool = True) -> None:
         phase, collective = self.phase, self._is_collective()
         self.phase = None
-        self.residency.clear()
         self.gradients.discard()
+        self.residency.clear()
         if phase is not None and collective and serve:
             with contextlib.suppress(CommunicationError):  # the group is closed, and the caller has that error
                 self.gradients.abandon(phase)
         if serve:
-            self._finish_copies()
-
-    def _finish_copies(self) -> None:
-        """Offloading copies from and to pinned memory without waiting. After a pass, the host may use that memory."""
-        if self._config.offload and self.rounds.device.type == "cuda":
-            torch.cuda.synchronize(self.rounds.device)
+            self.gradients.land()

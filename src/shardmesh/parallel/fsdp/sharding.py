@@ -91,7 +91,7 @@ class Sharding:
             weight.unshard(twin, torch.empty(weight.shape, dtype=weight.plan.dtype, device="meta"))
         other = Sharding(model, self._config, self.mesh)
         other._allocate(self.schedule.rounds.device)
-        with other.schedule.storage.writing():
+        with other.schedule.shared.writing():
             for weight in other._weights:
                 if id(weight.parameter) in shards:  # layers find other owners if some were removed after sharding
                     weight.local.detach().copy_(shard_as(shards.pop(id(weight.parameter)), weight.layout, "deepcopy"))
@@ -125,8 +125,7 @@ class Sharding:
         return apply(fn, *args, **kwargs)
 
     def _place(self, weights: list[Weight], device: torch.device) -> None:
-        self.schedule.rounds.device = device
-        self.schedule.storage.place(weights, device, self.passes.guard)
+        self.schedule.place(weights, device, self.passes.guard)
         for weight in weights:
             divert_gradients(weight.parameter, take_stray_gradient)
 

@@ -1,41 +1,30 @@
-"""Where shards live, and who may touch them when.
+"""Where shards live: puts each parameter's shard in place, and gives the parameter back whole."""
 
-Note [Shared weights]
-Where the transport offers shared memory, each split weight lies there whole: a rank's shard is its rows, and a gather
-is a view. Three rules keep readers and writers apart.
-  - Every write that DTensor sees is made by all ranks between two barriers. So it starts after all have stopped
-    reading, and no rank reads again until all have finished. The writes of one optimizer step share the two.
-  - A write through `to_local()` is not seen. It is safe after backward, which ranks leave together, and they begin
-    a training forward together.
-  - Inference communicates only if it finds that such a write happened, so one rank may run it alone.
-"""
-
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from shardmesh._torch.optim import after_step
-from shardmesh._torch.tensor import version
+from shardmesh.comm.agreement import extremes
 from shardmesh.comm.pages import use_huge_pages
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.memory import carve
-from shardmesh.parallel.fsdp.rounds import Phase
+from shardmesh.parallel.fsdp.shared import SharedWeights
 from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.tensor import MemoryOwner, become
 
+_WRITE_COUNT = (torch.Size([1]), torch.int64)
+
 
 class Storage:
-    def __init__(self, groups: Groups, config: FSDPConfig) -> None:
+    """The memory of one model's shards: shared between the ranks where they can, and in the host's under `offload`."""
+
+    def __init__(self, groups: Groups, config: FSDPConfig, shared: SharedWeights) -> None:
         self._groups = groups
         self._config = config
-        self._shared: list[Weight] = []
-        self._conversions: dict[Weight, Tensor] = {}
-        self._writing = self._joining = False
-        self._versions: int | None = None  # their sum when all ranks last met; None right after a seen write
+        self._shared = shared
 
     def place(self, weights: Sequence[Weight], device: torch.device, owner: MemoryOwner) -> None:
         """Shards these parameters in place, from the first rank's values. One without memory starts as zeros."""
@@ -44,20 +33,21 @@ class Storage:
         converted = [weight for weight in split if weight.compute_dtype != weight.plan.dtype]
         slots = [(w.shape, w.plan.dtype) for w in split] + [(w.shape, w.compute_dtype) for w in converted]
         share = partial(self._share, filled=not any(weight.local.is_meta for weight in split))
-        views = carve(slots, share) if device.type == "cpu" and split else None
+        views = carve([*slots, _WRITE_COUNT], share) if device.type == "cpu" and split else None
         wholes = dict(zip(split, views or ()))
         if views:
-            self._shared += split
-            self._conversions.update(zip(converted, views[len(split) :]))
+            self._shared.add(dict(zip(converted, views[len(split) :])), views[-1])
         for weight in weights:
             weight.device, weight.whole = device, wholes.get(weight)
+            weight.is_shared = weight in wholes
+            weight.first_row = sum((weight.plan.rows or ())[: self._groups.shards.rank])
             if weight.whole is not None:
                 self._fill(weight, weight.whole)
-                local = self._own_rows(weight, weight.whole).detach()
+                local = weight.own_rows(weight.whole).detach()
                 if weight.local.is_meta:
                     use_huge_pages(local)
             else:
-                pinned = home.type == "cpu" and device.type == "cuda"
+                pinned = home.type == "cpu" and device.type == "cuda" and self._groups.everyone.config.pinned_memory
                 local = torch.zeros(weight.layout.local_shape, dtype=weight.plan.dtype, device=home, pin_memory=pinned)
                 if weight.plan.rows is None or self._groups.shards.size == 1:
                     weight.whole = local.detach()
@@ -69,69 +59,14 @@ class Storage:
 
     def restore(self, weights: Sequence[Weight]) -> None:
         """Gives each parameter back its whole value and gradient, one at a time."""
-        self._writing = False
         self._groups.everyone.barrier(label="FSDP.close")
         for weight in weights:
             value = self._whole(weight, weight.local)
             gradient = None if weight.local.grad is None else self._whole(weight, weight.local.grad)
             weight.unshard(weight.parameter, value)
             weight.local.grad = gradient
-            weight.whole = weight.converted = None
-        self._shared, self._conversions = [], {}
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        if self._writing or not self._shared:
-            yield
-            return
-        self._groups.shards.barrier(label="a write to FSDP parameters, which every rank must make")
-        self._outdate()
-        self._versions, self._writing = None, True
-        lasts = self._joining or after_step(self.end_writing)
-        try:
-            yield
-        finally:
-            if not lasts:
-                self.end_writing()
-
-    @contextlib.contextmanager
-    def one_write(self) -> Iterator[None]:
-        """The writes in here, if there are any, share their barriers."""
-        self._joining = True
-        try:
-            yield
-        finally:
-            self._joining = False
-            self.end_writing()
-
-    def end_writing(self) -> None:
-        """Whatever reads calls this too: a step may run a closure after a write, or raise."""
-        if self._writing:
-            self._writing = False
-            self._groups.shards.barrier(label="the end of a write to FSDP parameters")
-
-    def begin_reading(self, phase: Phase) -> None:
-        if not self._shared:
-            return
-        versions = sum(version(weight.local) for weight in self._shared)
-        unseen_write = self._versions not in (None, versions)
-        self._versions = versions
-        if unseen_write:
-            self._outdate()
-            if phase is not Phase.FORWARD:
-                self._groups.shards.barrier(label="FSDP inference after a write through to_local()")
-        if phase is Phase.FORWARD and self._conversions:
-            for weight, converted in self._conversions.items():
-                if weight.converted is None:
-                    torch.autograd.graph.increment_version(converted)
-                self._own_rows(weight, converted.data).copy_(weight.local.detach())
-                weight.converted = converted
-            self._groups.shards.barrier(label="FSDP mixed precision")
-
-    def _outdate(self) -> None:
-        if self._versions is not None:
-            for weight in self._conversions:
-                weight.converted = None
+            weight.whole = weight.converted = weight.rewrite = None
+        self._shared.clear()
 
     def _share(self, nbytes: int, filled: bool) -> Tensor | None:
         """If it is `filled` at once, the first rank writes all of it. Otherwise each will touch only its own rows."""
@@ -141,12 +76,8 @@ class Storage:
         if arena is not None and filled:
             use_huge_pages(arena.tensor_split(self._groups.shards.size)[self._groups.shards.rank])
         # All replicas must gather in the same way, since they take part in the same rounds.
-        return arena if all(self._groups.everyone.all_gather_object(arena is not None)) else None
-
-    def _own_rows(self, weight: Weight, whole: Tensor) -> Tensor:
-        rows, rank = weight.plan.rows, self._groups.shards.rank
-        assert rows is not None
-        return whole.narrow(0, sum(rows[:rank]), rows[rank])
+        (everywhere,), _ = extremes(self._groups.everyone, "FSDP sharding", [arena is not None])
+        return arena if everywhere else None
 
     def _fill(self, weight: Weight, whole: Tensor) -> None:
         """In shared memory the first rank writes every row itself. The others read only after `place`'s barrier."""

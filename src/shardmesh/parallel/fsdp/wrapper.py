@@ -140,7 +140,7 @@ class FSDP(nn.Module):
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sharding.schedule.storage.one_write() if self._sharding else contextlib.nullcontext():
+        with self._sharding.schedule.shared.one_write() if self._sharding else contextlib.nullcontext():
             return self.module.load_state_dict(*args, **kwargs)
 
     def _open(self) -> Sharding:

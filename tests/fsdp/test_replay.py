@@ -42,7 +42,7 @@ def test_paths_that_differ_but_stay_are_replayed_with_the_same_collectives(ranks
                 along(PATHS[path])(model, world.rank, 0).backward()
             moved = [(call.name, call.label) for call in calls if "FSDP unit" in call.label]
             steps.append((moved, len(exchanges(calls)), [p.grad.to_local().clone() for p in model.parameters()]))
-        assert steps[3][0] == steps[1][0] and steps[3][1] < steps[1][1]
+        assert steps[3][0] == steps[1][0] and steps[3][1] < steps[0][1]
         torch.testing.assert_close(steps[3][2], steps[1][2], rtol=0, atol=0)
 
     ranks(run, 2, backend="gloo")

@@ -41,8 +41,6 @@ def writing(model, write, inside=True):
 def test_writes_that_do_not_depend_on_the_batch(ranks, inside, backend):
     def run(world):
         for name, write in WRITES.items():
-            if name == "swap" and not inside:
-                continue
             model, reference = pair(stack, activation_checkpointing=name == "data")
             for each in (model, reference):
                 writing(each, write, inside)

@@ -150,7 +150,9 @@ def set_data(func: Any, x: DTensor, value: Tensor) -> None:
     """`x.data = value`. The shard stays the same leaf, with its gradient and hooks."""
     value, layout = value.detach(), x.sharding
     if is_managed(x):
-        return _overwrite(x, value)
+        if x._owner.intercept(func, (x, value), {}) is NotImplemented:  # type: ignore[union-attr]
+            _overwrite(x, value)
+        return
     if type(value) is DTensor:
         layout = value.sharding.gradient
         local = shard_as(value if value._owner is None else value.clone(), layout, "data")

@@ -199,3 +199,18 @@ def test_a_contrastive_loss_under_fsdp(ranks, backend, inside):
                 assert_close(ours.grad.full_tensor(), theirs.grad)
 
     ranks(run, 3, backend=backend)
+
+
+@pytest.mark.cuda
+def test_gradients_on_gpus(gpus):
+    def run(world):
+        for name, (shape_of, call, reference) in CASES.items():
+            xs, rank = inputs(shape_of), world.rank
+            expected = torch.autograd.grad(
+                sum(loss_of(reference(xs, r), r) for r in range(3)), xs, materialize_grads=True
+            )
+            x = xs[rank].detach().cuda().requires_grad_()
+            for result in (call(world, x), call(world, x, async_op=True).wait()):
+                assert_close(torch.autograd.grad(loss_of(result, rank), x)[0].cpu(), expected[rank], msg=name)
+
+    gpus(run, 3)

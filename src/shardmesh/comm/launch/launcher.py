@@ -39,10 +39,12 @@ def main(descriptors: list[int], backend: str | None, parent: int, preload: list
         signal.signal(number, signal.SIG_IGN)
     if backend in (None, "shm") and len(connections) > 1:
         ShmBackend().prepare()  # Once, for all ranks.
+    gc.freeze()  # A collection in a rank would otherwise visit, and so copy, all that was imported.
+    gc.enable()  # Before any of the program's own code runs.
     for module in preload:
         importlib.import_module(module)
     _prctl(_SET_CHILD_SUBREAPER, 1)  # What a dead rank had started becomes this process's, and so can be found.
-    gc.freeze()  # A collection in a rank would otherwise visit, and so copy, all that was imported.
+    gc.freeze()
     ranks, launcher = {}, os.getpid()
     for rank, connection in enumerate(connections):
         if (pid := os.fork()) == 0:

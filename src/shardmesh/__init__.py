@@ -37,6 +37,7 @@ _PUBLIC = {
     ],
     "integrations": ["export", "from_pretrained"],
     "layout": ["DeviceMesh", "Layout", "Partial", "Placement", "Replicate", "Shard"],
+    "parallel.apply": ["accumulate", "shard", "unshard"],
     "parallel.fsdp": ["FSDP", "FSDPConfig", "ShardingStrategy"],
     "parallel.tp": [
         "ColumnParallelLinear",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
         Replicate as Replicate,
         Shard as Shard,
     )
+    from shardmesh.parallel.apply import accumulate as accumulate, shard as shard, unshard as unshard
     from shardmesh.parallel.fsdp import FSDP as FSDP, FSDPConfig as FSDPConfig, ShardingStrategy as ShardingStrategy
     from shardmesh.parallel.tp import (
         ColumnParallelLinear as ColumnParallelLinear,

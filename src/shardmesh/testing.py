@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardmesh._torch.autograd import BatchNorm
 from shardmesh.comm import Group, spawn
 from shardmesh.layout import DeviceMesh
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, histories_of
 
 __all__ = ["assert_parity"]
 
@@ -220,10 +220,12 @@ def _without_dropout(model: nn.Module) -> nn.Module:
 
 def _data_group(model: nn.Module, mesh: DeviceMesh) -> Group:
     """The ranks that get other batches than this one."""
-    alike = {mesh.names.index("tp")} if "tp" in mesh.names else set()
-    parameters: Iterable[Tensor] = model.parameters()
+    alike = {axis for axis, name in enumerate(mesh.names) if name not in mesh.data_axes}
+    parameters = list(model.parameters())
+    histories = histories_of(parameters)
+    data = {rank for history in histories if history.data_mesh for rank in history.data_mesh.ranks}
     for other in {parameter.mesh for parameter in parameters if isinstance(parameter, DTensor)}:
-        own = [axis for axis in range(other.ndim) if axis not in other.data_parallel_axes]
+        own = [axis for axis in range(other.ndim) if not data.issuperset(other.group(axis).ranks)]
         ranks = set(other.group(*own).ranks) if own else set()
         alike.update(axis for axis in range(mesh.ndim) if ranks.issuperset(mesh.group(axis).ranks))
     axes = [axis for axis in range(mesh.ndim) if axis not in alike]

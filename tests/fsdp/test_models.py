@@ -200,15 +200,6 @@ def test_a_change_between_forward_and_backward_raises_as_in_one_process(ranks, b
     ranks(run, 2, backend=backend)
 
 
-def test_a_weight_that_meets_a_ranks_own_batch_outside_forward_is_an_error(ranks):
-    def run(world):
-        model, _ = pair(stack)
-        with pytest.raises(sm.RankMismatchError):
-            F.linear(data(world.rank, 0, 2, 5), model.module[0][0].weight)
-
-    ranks(run, 2)
-
-
 @everywhere
 def test_a_penalty_on_the_weights_outside_forward(ranks, backend):
     def loss(model, rank, step):

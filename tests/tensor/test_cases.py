@@ -157,10 +157,9 @@ def test_random_values_are_those_of_one_process(ranks, size):
 
 def test_data_parallel_ranks_keep_their_own_seeds(ranks):
     def run(world):
-        mesh = sm.DeviceMesh()
-        mesh.mark_data_parallel()
+        weight = sm.shard(torch.nn.Linear(1, 5)).weight
         torch.manual_seed(world.rank)
-        return sm.distribute(torch.zeros(5), mesh, [R]).normal_().tolist(), torch.rand(()).item()
+        return weight.detach().normal_().tolist(), torch.rand(()).item()
 
     (first, own), (second, other) = ranks(run, 2)
     assert first == second and own != other

@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import shardmesh as sm
+from shardmesh.parallel.replicas import Replicas
 from shardmesh.tensor import become, shard_as, unbecome
 from tests.tensor.parity import R, S, values, whole
 
@@ -22,7 +23,7 @@ class MemoryOwner:
         return NotImplemented
 
     @contextlib.contextmanager
-    def writing(self, *arguments):
+    def writing(self):
         self.writes += 1
         yield
 
@@ -33,13 +34,15 @@ class MemoryOwner:
 def parameters(shapes=SHAPES, owner=None, plain=1):
     """Reference parameters, and copies of which all but the last `plain` are sharded as FSDP would."""
     mesh = sm.DeviceMesh()
-    mesh.mark_data_parallel()
     theirs = [nn.Parameter(values(*shape, seed=i)) for i, shape in enumerate(shapes)]
     ours = copy.deepcopy(theirs)
     for p in ours[: len(ours) - plain]:
         layout = sm.Layout(mesh, [S(0) if p.ndim else R], p.shape)
         become(p, shard_as(p.detach(), layout, "test").clone(), layout)
         p._owner = owner
+    replicas = Replicas()
+    replicas.track(ours)
+    replicas.set_data_ranks(mesh, mesh.group())
     return ours, theirs
 
 
@@ -72,7 +75,8 @@ def test_optimizers_match_one_process(ranks, name, options):
                     optimizer.step()
                     optimizer.zero_grad()
         assert_same(ours, theirs)
-        return [call.name for call in calls]
+        assert sum(call.label == "the end of a write to the weights" for call in calls) == 3  # one digest a step
+        return [call.name for call in calls if call.label != "the end of a write to the weights"]
 
     calls = ranks(run, 3)[0]
     if name != "Adafactor":
@@ -203,12 +207,13 @@ def test_assigning_data_of_a_kept_tensor_copies_and_frees_its_aliases(ranks):
     ranks(run, 3)
 
 
-def test_a_plain_operand_must_be_equal_across_data_parallel_ranks(ranks):
+def test_a_plain_operand_that_differs_between_data_parallel_ranks_meets_the_whole_weight(ranks):
     def run(world):
         (p, *_), (original, *_) = parameters()
         assert_close((p * values(5)).full_tensor(), original * values(5))
-        with pytest.raises(sm.RankMismatchError, match="differs between data-parallel"):
-            p * values(5, seed=world.rank)
+        own = p * values(5, seed=world.rank)
+        assert type(own) is torch.Tensor
+        assert_close(own, original * values(5, seed=world.rank))
 
     ranks(run, 3)
 

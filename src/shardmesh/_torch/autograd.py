@@ -138,6 +138,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -146,5 +150,10 @@ def share_contents(wrapper: nn.Module, module: nn.Module) -> None:
     """Gives `wrapper` the very parameters, buffers and children of `module`, so that no name gains a prefix."""
     for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
         vars(wrapper)[table] = vars(module)[table]
-    for method in (APPLY, "_load_from_state_dict"):
-        vars(wrapper)[method] = getattr(module, method)
+    vars(wrapper)["_load_from_state_dict"] = module._load_from_state_dict
+
+    def convert(*args: Any, **kwargs: Any) -> nn.Module:
+        module._apply(*args, **kwargs)
+        return wrapper  # which `to` and its kind hand back
+
+    vars(wrapper)[APPLY] = convert

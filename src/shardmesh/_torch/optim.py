@@ -1,41 +1,73 @@
-"""Puts work off until the end of the optimizer step that is running."""
+"""Knows when an optimizer's step is running, and puts work off until its end."""
 
-import functools
-import sys
 import threading
-from collections.abc import Callable
-from types import FrameType
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-# Every optimizer's `step` is wrapped in this code, which runs the hooks. It has set `out` by the time of the last ones.
-_STEP = Optimizer.profile_hook_step(print).__code__
+from shardmesh._torch.patches import Patch
+
+_FIRST_HOOK = -1
+
+
+class _Keywords(dict[str, Any]):
+    """The keyword arguments of a step. No hook runs when a step raises, but these are dropped then."""
 
 
 class _Thread(threading.local):
-    waiting: tuple[Callable[[], None], ...] = ()
+    running: Callable[[], _Keywords | None] = staticmethod(lambda: None)
+    unfinished = False
+
+    def __init__(self) -> None:
+        self.waiting: dict[Callable[[], None], int] = {}
 
 
 _thread = _Thread()
 
 
-def after_step(callback: Callable[[], None]) -> bool:
-    """Whether this thread is in an optimizer's `step`. If so, `callback` runs when a step next returns."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and (frame.f_code is not _STEP or "out" in frame.f_locals):
-        frame = frame.f_back
-    if frame is not None:
-        _watch()
-        _thread.waiting += (callback,)
-    return frame is not None
+def is_stepping() -> bool:
+    """Whether this thread is in an optimizer's `step`."""
+    return _thread.running() is not None
 
 
-@functools.cache
-def _watch() -> None:
-    def run(*_: object) -> None:
-        if waiting := _thread.waiting:
-            _thread.waiting = ()
-            for callback in waiting:
-                callback()
+def after_step(callback: Callable[[], None], order: int = 0) -> bool:
+    """Whether a step is running. If so, `callback` runs once when it ends, lowest order first."""
+    if not is_stepping():
+        return False
+    _thread.waiting[callback], _thread.unfinished = order, True
+    return True
 
-    register_optimizer_step_post_hook(run)
+
+def step_is_unfinished() -> bool:
+    """Whether a step has begun on this thread and not ended, because it is still running or was interrupted."""
+    return _thread.unfinished
+
+
+def forget_unfinished_step() -> None:
+    _thread.unfinished = False
+
+
+def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], _Keywords]:
+    if hooks := optimizer._optimizer_step_post_hooks:  # These run before global ones, and should find the step ended.
+        hooks[_FIRST_HOOK] = _end
+        hooks.move_to_end(_FIRST_HOOK, last=False)  # type: ignore[attr-defined]
+    keywords = _Keywords(kwargs)
+    _thread.running, _thread.unfinished = weakref.ref(keywords), True
+    return args, keywords
+
+
+def _end(*_: object) -> None:
+    waiting, _thread.waiting, _thread.running = _thread.waiting, {}, _Thread.running
+    for callback in sorted(waiting, key=waiting.__getitem__):
+        callback()
+    _thread.unfinished = False
+
+
+@Patch.OPTIMIZER_HOOKS.define
+@contextmanager
+def _hooking_steps() -> Iterator[None]:
+    with register_optimizer_step_pre_hook(_begin), register_optimizer_step_post_hook(_end):
+        yield

@@ -29,6 +29,8 @@ class Patch(Enum):
     DATA_ASSIGNMENT = "Assigning to `.data`"
     MUON = "Muon's orthogonalisation"
     FOREACH_TYPES = "The types that foreach code accepts"
+    OPTIMIZER_HOOKS = "Hooks around every optimizer's step"
+    MODULE_REGISTRATION = "A hook on adding a submodule"
 
     def __init__(self, title: str) -> None:
         self._install: Installer | None = None

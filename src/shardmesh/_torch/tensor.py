@@ -97,3 +97,21 @@ def version(tensor: Tensor) -> int:
 def storage_id(tensor: Tensor) -> int:
     """Identifies a tensor's storage, even an empty one."""
     return tensor.untyped_storage()._cdata
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The tensors that a wrapper subclass says it is made of, or None for a tensor with memory of its own."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return None
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [getattr(tensor, name) for name in names]
+
+
+def declared_writes(func: object) -> list[tuple[int | None, str]]:
+    """The (position, name) of each argument that an operator from `torch.ops` declares as `Tensor(a!)`."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return list(dict.fromkeys(found for name in func.overloads() for found in declared_writes(getattr(func, name))))
+    if not isinstance(func, torch._ops.OpOverload):
+        return []
+    formals = enumerate(func._schema.arguments)
+    return [(None if x.kwarg_only else at, x.name) for at, x in formals if x.alias_info and x.alias_info.is_write]

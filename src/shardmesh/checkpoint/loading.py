@@ -23,7 +23,7 @@ from shardmesh.checkpoint.tensorfile import Files, Source
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import all_gather_json, raising_together, together
 from shardmesh.errors import CheckpointError, CommunicationError
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, histories_of
 
 _ATTEMPTS = 5
 
@@ -55,6 +55,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, grou
                     continue
                 raise
             with uninterrupted("sm.load", team):  # Or a handler could save a model that is half loaded.
+                for history in histories_of(tensors):
+                    history.restart()  # Whatever the ranks had written apart is overwritten.
                 return loading.apply(team)
 
 

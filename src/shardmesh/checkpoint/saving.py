@@ -40,7 +40,7 @@ from shardmesh.comm import Group, Handle
 from shardmesh.comm.agreement import all_gather_json, gather_json, on_first, raising_together, together
 from shardmesh.comm.pages import fresh
 from shardmesh.errors import CheckpointError, CommunicationError
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, histories_of
 
 
 @overload
@@ -93,6 +93,8 @@ def save(
     folder, model = as_folder(path), unwrap(model)
     group = holders(tensors_of(model).values(), group)
     with uninterrupted("sm.save", group):
+        for history in histories_of(tensors_of(model).values()):
+            history.compare("sm.save")
         state = _State()
         with raising_together(group, "save"):
             raise_unseen_failure("The asynchronous save before this one")

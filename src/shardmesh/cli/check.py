@@ -35,9 +35,7 @@ def _build(name: str) -> Any:
 
 def _shard(model: Any, mesh: sm.DeviceMesh) -> Any:
     with refusing(ValueError):
-        if mesh["tp"].size > 1:
-            sm.parallelize(model, mesh["tp"])
-        return sm.FSDP(model, mesh=mesh["dp"])
+        return sm.shard(model, mesh)
 
 
 def _loss(model: Any, batch: int) -> Tensor:

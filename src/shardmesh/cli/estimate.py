@@ -9,9 +9,8 @@ from torch import nn
 
 from shardmesh.parallel.fsdp import FSDPConfig
 from shardmesh.parallel.fsdp.gradients import AHEAD
-from shardmesh.parallel.fsdp.plan import Plan
-from shardmesh.parallel.fsdp.units import find_units
-from shardmesh.parallel.tp import TensorParallelPlan
+from shardmesh.parallel.plan import local_shape
+from shardmesh.parallel.planning import make_plan
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,16 @@ def bytes_sent(operation: str, payload: int, ranks: int) -> int:
 
 def estimate(model: nn.Module, dp: int, tp: int, compute_dtype: torch.dtype, tokens: int) -> Estimate:
     """For the fullest rank."""
-    shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
-    activations = 0
-    if tp > 1:
-        split = TensorParallelPlan(model, tp)
-        shapes = _fullest(shapes, split)
-        activations = sum(bytes_sent(name, n * compute_dtype.itemsize, tp) for name, n in split.collectives(tokens))
     config = FSDPConfig(compute_dtype=compute_dtype)
-    plan = Plan(find_units(model, config), config, dp, shapes)
+    sharding = make_plan(model, {"dp": dp, "tp": tp}, config)
+    assert sharding.fsdp is not None
+    # The first tensor-parallel rank holds most, since what does not divide goes to the first ranks.
+    plan, shapes = (
+        sharding.fsdp,
+        {name: local_shape(e.shape, e.computed, sharding.mesh, {}) for name, e in sharding.items()},
+    )
+    collectives = sharding.tensor_parallel.collectives(tokens) if sharding.tensor_parallel else []
+    activations = sum(bytes_sent(name, n * compute_dtype.itemsize, tp) for name, n in collectives)
 
     owned = trained = sent_gradients = 0
     gathered: Counter[int] = Counter()
@@ -84,16 +85,6 @@ def estimate(model: nn.Module, dp: int, tp: int, compute_dtype: torch.dtype, tok
         sent_gradients=sent_gradients,
         sent_activations=activations,
     )
-
-
-def _fullest(shapes: dict[str, list[int]], split: TensorParallelPlan) -> dict[str, list[int]]:
-    """The local shapes of the tensor-parallel rank that holds most."""
-    by_rank = [{name: list(shape) for name, shape in shapes.items()} for _ in range(split.ranks)]
-    for name, shape in shapes.items():
-        if shard := split.placements.get(name):
-            for local, lengths in zip(by_rank, zip(*shard.cut(shape[shard.dim], split.ranks))):
-                local[name][shard.dim] = sum(lengths)
-    return max(by_rank, key=lambda local: sum(map(math.prod, local.values())))
 
 
 def _fullest_run(sizes: list[int], length: int) -> int:

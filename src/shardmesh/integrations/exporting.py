@@ -25,7 +25,7 @@ from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.integrations import hub_files
 from shardmesh.integrations.hub_files import Contents, Tensors
 from shardmesh.integrations.lazy import Conversion, Held, source_of
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, histories_of
 
 _SIMPLE_INITIALISATION: dict[str, Any] = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 _UNSUPPORTED = {
@@ -117,6 +117,8 @@ def _export(folder: Path, model: nn.Module, group: Group, options: _Options) -> 
         raise ValueError(f"max_shard_size is a positive number of bytes, not {options.max_shard_size!r}.")
     with uninterrupted("sm.export", group):
         try:
+            for history in histories_of(tensors_of(model).values()) if options.state_dict is None else ():
+                history.compare("sm.export")
             with raising_together(group, "export"):
                 contents = _plan(model, options)
         except CommunicationError as error:

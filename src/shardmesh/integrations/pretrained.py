@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ from shardmesh.comm.agreement import together
 from shardmesh.errors import CheckpointError
 from shardmesh.integrations.lazy import Conversion, Held, realise, release, source_of
 from shardmesh.layout import DeviceMesh
-from shardmesh.parallel.fsdp import FSDP, FSDPConfig
-from shardmesh.parallel.tp import parallelize
+from shardmesh.parallel.apply import as_mesh, shard
+from shardmesh.parallel.fsdp import FSDPConfig
 
 _REFUSED = {
     "device_map": "Choose the device with FSDPConfig(device=...).",
@@ -41,7 +41,7 @@ _patching = threading.RLock()
 def from_pretrained(
     cls: Any,
     name: PathLike,
-    mesh: DeviceMesh | Group | None = None,
+    mesh: DeviceMesh | Group | Mapping[str, int] | None = None,
     config: FSDPConfig | None = None,
     *,
     prepare: Callable[[Any], nn.Module | None] | None = None,
@@ -50,13 +50,12 @@ def from_pretrained(
 ) -> Any:
     """Opens a transformers model from the hub or a folder, sharded, with each rank reading only its part.
 
-    Every rank of the mesh calls it. As in transformers, the model is in evaluation mode.
+    Every rank of the mesh calls it, and gets the model itself. As in transformers, the model is in evaluation mode.
 
     Args:
         cls: A model class or an Auto class.
-        mesh: Tensor parallelism runs over the axis "tp", and FSDP over the others. The default is FSDP over the
-            world, or a plain model outside a job.
-        config: FSDP's settings.
+        mesh: As for `shard`. The default is FSDP over the world, or a plain model outside a job.
+        config: As for `shard`.
         prepare: Changes or wraps the model before it is sharded, as with LoRA. Weights that it uses are read whole.
         tp_plan: The plan for `parallelize`.
         kwargs: For `cls.from_pretrained`, such as `dtype` and `revision`.
@@ -70,17 +69,20 @@ def from_pretrained(
         kwargs["config"], config = config, None
     if not isinstance(config, FSDPConfig | None):
         raise TypeError(f"config must be an sm.FSDPConfig, not {type(config).__name__}.")
-    mesh, data_axes = _resolve(mesh, config)
+    if mesh is None and (config is not None or everyone() is not alone()):
+        mesh = everyone()
+    mesh = None if mesh is None else as_mesh(mesh)
     group = mesh.group() if mesh else alone()
     device = torch.device((config and config.device) or torch.get_default_device())
     built: list[Any] = []
     with Files() as files:
         together(group, "from_pretrained", lambda: built.extend(_build(cls, name, files, prepare, kwargs)))
         model, pairs = built
-        if mesh and "tp" in mesh.names and mesh["tp"].size > 1:
-            parallelize(model, mesh["tp"], None if tp_plan == "auto" else tp_plan)
-        if mesh and data_axes:
-            model = FSDP(model, dataclasses.replace(config or FSDPConfig(), device=device), mesh[data_axes])
+        if mesh is not None:
+            # Tensor parallelism alone needs no FSDP just to name the device, which `allocate` is told.
+            only_splits = not mesh.data_axes and config in (None, FSDPConfig(device=device))
+            config = None if only_splits else dataclasses.replace(config or FSDPConfig(), device=device)
+            shard(model, mesh, config, tp_plan=None if tp_plan == "auto" else tp_plan)
         read = {id(x) for x, _ in pairs}
         pairs += initial_values(
             model, {k: x for k, x in tensors_of(model).items() if x.is_meta and id(x) not in read}, group
@@ -88,24 +90,6 @@ def from_pretrained(
         allocate(model, device)
         fill_all(pairs, group, "from_pretrained: read")
     return model
-
-
-def _resolve(mesh: DeviceMesh | Group | None, config: FSDPConfig | None) -> tuple[DeviceMesh | None, tuple[str, ...]]:
-    """The mesh, and its axes for FSDP."""
-    if not isinstance(mesh, DeviceMesh | Group | None):
-        raise TypeError(f"mesh must be an sm.DeviceMesh or sm.Group, not {type(mesh).__name__}.")
-    if mesh is None and config is None and everyone() is alone():
-        return None, ()
-    if not isinstance(mesh, DeviceMesh):
-        mesh = DeviceMesh({"dp": -1}, group=mesh or everyone())
-    axes = tuple(axis for axis in mesh.names if axis != "tp")
-    if len(axes) > 2:
-        axes = tuple(axis for axis in axes if mesh[axis].size > 1) or axes[-1:]
-    if not axes and config is not None and config != FSDPConfig(device=config.device):
-        raise ValueError(
-            f'{mesh} has no axis for FSDP, so its config would be ignored. Add one, as in {{"dp": 1, ...}}.'
-        )
-    return mesh, axes
 
 
 def _build(cls: Any, name: PathLike, files: Files, prepare: Any, kwargs: dict[str, Any]) -> tuple[nn.Module, list[Any]]:

@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 import weakref
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
@@ -14,6 +13,9 @@ from shardmesh._torch.patches import DTENSOR_PATCHES
 from shardmesh.comm import Group, world
 
 Axis = str | int
+
+SAME_BATCH_AXES = ("tp", "cp", "pp")
+"""Ranks along these axes compute one result together. Along any other, they take batches of their own."""
 
 
 @final
@@ -31,14 +33,9 @@ class DeviceMesh:
     coords: tuple[int, ...]
     # World ranks, row-major.
     ranks: tuple[int, ...]
-    # What the layers above remember about this mesh. It lives here, and so is never shared between ranks.
+    # Caches of what follows from the mesh alone. They live here, and so are never shared between ranks.
     layouts: weakref.WeakValueDictionary[Any, Any]
     plans: dict[Any, Any]
-    gradients: deque[Any]
-    # Set by tensor parallelism, whose ranks must hold one batch: whether targets of losses have yet to prove that they
-    # are replicas, and who must hear of every call.
-    doubts_targets = False
-    witness: Any
 
     def __init__(self, shape: Mapping[str, int] | Sequence[int] | int = -1, group: Group | None = None) -> None:
         group = world() if group is None else group
@@ -53,7 +50,6 @@ class DeviceMesh:
         self._root_names = tuple(shape)
         self._root_shape = _resolve(shape, group.size)
         self._grid = list(itertools.product(*map(range, self._root_shape)))
-        self._data_parallel: set[int] = set()
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
         self._groups: dict[tuple[int, ...], Group] = {}
         self.plans = {}
@@ -73,7 +69,7 @@ class DeviceMesh:
         self.ndim, self.size = len(axes), math.prod(self.shape)
         self.coords = tuple(root._grid[root._whole.rank][axis] for axis in axes)
         self.ranks = root._ranks_along(axes)
-        self.layouts, self.gradients, self.witness = weakref.WeakValueDictionary(), deque(maxlen=256), None
+        self.layouts = weakref.WeakValueDictionary()
         self._lines = tuple(root._ranks_along((axis,)) for axis in axes)
         root._meshes[axes] = self
 
@@ -126,16 +122,24 @@ class DeviceMesh:
                 if group is not self._whole:
                     group.close()
 
-    def mark_data_parallel(self) -> None:
-        """Declares that ranks along these axes hold different batches, so plain tensors there are no replicas."""
-        self._root._data_parallel.update(self._axes)
-        self.plans.clear()
+    @property
+    def data_axes(self) -> tuple[str, ...]:
+        """The axes along which ranks take batches of their own."""
+        return tuple(name for name in self.names if name not in SAME_BATCH_AXES)
 
     @property
-    def data_parallel_axes(self) -> tuple[int, ...]:
-        """The axes of more than one rank that `mark_data_parallel` has marked."""
-        marked = self._root._data_parallel
-        return tuple(index for index, axis in enumerate(self._axes) if axis in marked and self.shape[index] > 1)
+    def data_size(self) -> int:
+        """How many distinct batches the ranks take."""
+        return math.prod(size for name, size in zip(self.names, self.shape) if name not in SAME_BATCH_AXES)
+
+    @property
+    def data_rank(self) -> int:
+        """Which of the `data_size` batches this rank takes."""
+        rank = 0
+        for name, size, index in zip(self.names, self.shape, self.coords):
+            if name not in SAME_BATCH_AXES:
+                rank = rank * size + index
+        return rank
 
     def axes_in(self, other: DeviceMesh) -> tuple[int, ...]:
         """For each axis of this mesh, the axis of `other` that runs over the same ranks."""

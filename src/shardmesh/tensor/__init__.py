@@ -3,18 +3,22 @@
 from shardmesh._torch import hooks
 from shardmesh._torch.patches import Patch
 from shardmesh.tensor import dispatch, rules
-from shardmesh.tensor.checksum import checksum
 from shardmesh.tensor.convert import become, distribute, local_map, unbecome
 from shardmesh.tensor.dtensor import DTensor, local_of, shard_as, wrap
+from shardmesh.tensor.fingerprints import checksum
 from shardmesh.tensor.functions import Unwrap, gathering, needs_gathering, with_history
+from shardmesh.tensor.history import History, Provenance, histories_of
 from shardmesh.tensor.owner import MemoryOwner
 
 __all__ = [
     "DTensor",
+    "History",
     "MemoryOwner",
+    "Provenance",
     "become",
     "checksum",
     "distribute",
+    "histories_of",
     "local_map",
     "local_of",
     "rules",

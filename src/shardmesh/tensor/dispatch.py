@@ -6,6 +6,7 @@ import numbers
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from math import inf
 from types import FunctionType
 from typing import Any
@@ -13,23 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from shardmesh._nested import map_tensors, tensors_in
+from shardmesh._nested import flatten, map_tensors, tensors_in
 from shardmesh._torch.tensor import hide_from_compiler, is_alias
 from shardmesh.layout import DeviceMesh, Layout
-from shardmesh.tensor.dtensor import DTensor, rebind, wrap
+from shardmesh.tensor.dtensor import DTensor, mirror, rebind, wrap
+from shardmesh.tensor.history import this_thread
 from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put, updated
-from shardmesh.tensor.registry import OPS, Op, new_op
+from shardmesh.tensor.registry import OPS, Op, Role, new_op
 from shardmesh.tensor.routes import remember
 from shardmesh.tensor.signatures import fits
 from shardmesh.tensor.snapshot import Snapshot
 from shardmesh.tensor.solver import Composite, Operand, Rule, Slot, Solution, Unsupported, operands_in, solve
+from shardmesh.tensor.tracking import label_gradients, run_tracked
 
 _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
-_FLAT = {Tensor, int, float}
 _BOUNDS = {int, type(None)}
 # In a key, stands for an argument that cannot be compared, and which no rule may therefore look at.
 _OPAQUE = object()
-# In a key, marks an owned tensor in a list or keyword. No plan is stored under such a key.
+# In a key, marks a guarded tensor in a list or keyword. No plan is stored under such a key.
 _OWNED = object()
 # PyTorch's own functions take these keywords too. Rules know only the names on the right.
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -42,8 +44,8 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kw
 
 
 def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if not op.is_fact and (owners := _owners(args, kwargs)):
-        return _guarded(op, args, kwargs, owners)
+    if not op.is_fact and (guarded := _guarded_in(args, kwargs)):
+        return _guarded(op, args, kwargs, guarded)
     return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
 
 
@@ -51,7 +53,7 @@ def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
 def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) -> Any:
     """Runs a call by its cached plan. This is the hot path, so the commonest cases are written out.
 
-    `consented` says that the owners of its operands have heard of it.
+    An operand with an owner or a provenance is guarded. `consented` says that those have heard of the call.
     """
     key: list[Any] = [op]
     shards = []
@@ -61,8 +63,8 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
     for value in args:
         kind = type(value)
         if kind is DTensor:
-            if value._owner is not None and not consented:
-                return _guarded(op, args, kwargs or {}, _owners(args, kwargs))
+            if (value._owner is not None or value._provenance is not None) and not consented:
+                return _guarded(op, args, kwargs or {}, _guarded_in(args, kwargs))
             layout = value.sharding
             key.append(layout)
             if exact:
@@ -89,13 +91,13 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
         else:
             raise TypeError(f"{op.name} got a DTensor deep inside an argument. Pass x.full_tensor() there.")
     mesh = layout.mesh
-    if mesh.witness is not None:
-        mesh.witness(op, args, kwargs or {})
+    if this_thread.listener is not None:
+        this_thread.listener(op, args, kwargs or {})
     plan = mesh.plans.get(tuple(key))
     if plan is None:
         kwargs = kwargs or {}
         if _OWNED in key:
-            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _owners(args, kwargs))
+            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _guarded_in(args, kwargs))
         plan = remember(mesh, tuple(key), _plan(op, args, kwargs, exact and _OPAQUE in key))
     if consented and not plan.updates:
         if plan.needs_twins:
@@ -118,7 +120,7 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
     kind = type(value)
     if kind is DTensor:
         local = value._local
-        key += (value.sharding, local.dtype if value._owner is None else _OWNED)
+        key += (value.sharding, local.dtype if value._owner is None and value._provenance is None else _OWNED)
         return local
     if kind is float or kind is int:
         key.append(value if exact else 0 < abs(value) < inf)
@@ -194,8 +196,6 @@ def _ask(op: Op, args: Args, kwargs: Kwargs, operands: list[Operand], written: l
         answer = op.rule(op.func, *args, **kwargs)
         if not isinstance(answer, Rule):
             return answer
-        if operands[0].layout.mesh.data_parallel_axes and any(x.plain and x.ndim == 0 for x in operands):
-            answer.linear = ()  # Each rank's own scalar must meet the whole value, not a part of it.
         return solve(answer, written[0] if written else None)
     except Unsupported:
         return None
@@ -217,37 +217,39 @@ def _fill(out: Any, result: Any) -> Any:
     return out if isinstance(out, Tensor) else type(result)(out)
 
 
-def _guarded(op: Op, args: Args, kwargs: Kwargs, owners: list[Any]) -> Any:
-    """Runs a call that has owned operands, with the consent of their owners."""
+def _guarded_in(args: Args, kwargs: Kwargs | None = None) -> list[DTensor]:
+    found = flatten(args, kwargs)
+    return [x for x in found if type(x) is DTensor and (x._owner is not None or x._provenance is not None)]
+
+
+def _owners(values: Args) -> list[Any]:
+    """In the order of their first operands, which is the same on every rank."""
+    return list(dict.fromkeys([x._owner for x in values if type(x) is DTensor and x._owner is not None]))
+
+
+def _guarded(op: Op, args: Args, kwargs: Kwargs, guarded: list[DTensor]) -> Any:
+    """Runs a call with the consent of its operands' owners, and keeps the record of their model."""
+    owners = _owners(guarded)
     for owner in owners:
         if (result := owner.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
-            return result
-    owners = _owners(op.written(args, kwargs))
+            return label_gradients(result, args) if op.role is Role.BACKWARD else result
+    run = partial(_with_write_access if owners else _consented, op, args, kwargs)
+    tracked = [x for x in guarded if x._provenance is not None]
+    return run_tracked(op, args, kwargs, tracked, run) if tracked else run()
+
+
+def _with_write_access(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    owners = _owners(flatten(op.written(args, kwargs)))
     if not owners:
         return _consented(op, args, kwargs)
     entries = args[0] if args and type(args[0]) in (list, tuple) and op.in_place else ()
     # A snapshot writes all of its copy back, which would undo what another entry did to the same base.
     if entries and Snapshot in map(type, owners) and any(_owners([x]) != owners for x in entries):
         return _entry_by_entry(op, args, kwargs)
-    if len(owners) == 1:
-        with owners[0].writing(*args, *kwargs.values()):
-            return _consented(op, args, kwargs)
     with ExitStack() as stack:
         for owner in owners:
-            stack.enter_context(owner.writing(*args, *kwargs.values()))
+            stack.enter_context(owner.writing())
         return _consented(op, args, kwargs)
-
-
-def _owners(args: Args, kwargs: Kwargs | None = None) -> list[Any]:
-    """In the order of their first operands, which is the same on every rank."""
-    found: list[Any] = []
-    for x in (*args, *kwargs.values()) if kwargs else args:
-        if type(x) is DTensor:
-            if (owner := x._owner) is not None and owner not in found:
-                found.append(owner)
-        elif type(x) not in _FLAT and isinstance(x, (list, tuple)):
-            found += [owner for owner in _owners(x) if owner not in found]
-    return found
 
 
 def _consented(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -267,18 +269,23 @@ def _entry_by_entry(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs], Any] = planned) -> Any:
-    """Runs a call on twins of its owned operands, which have no owner. Results that alias one inherit its owner."""
+    """Runs a call on twins of its guarded operands, which are not guarded. Results that alias one inherit its owner."""
     pairs: dict[int, tuple[DTensor, DTensor]] = {}
 
     def unowned(x: Any) -> Any:
-        if type(x) is not DTensor or x._owner is None:
+        if type(x) is not DTensor or (x._owner is None and x._provenance is None):
             return x
         return (pairs.get(id(x)) or pairs.setdefault(id(x), (x, twin(x))))[1]
 
     result = run(op, map_tensors(unowned, args), map_tensors(unowned, kwargs))
     for x, other in pairs.values():
-        if other.sharding is not x.sharding:
-            raise RuntimeError(f"{op.name} would change the shape of {x!r}, which shares its memory. Clone it first.")
+        if other._local is not x._local:
+            if x._owner is not None:
+                raise RuntimeError(f"{op.name} would reshape {x!r}, which shares its memory. Clone it first.")
+            rebind(x, other._local, other.sharding)
+            x._strides, x._owner = other._strides, other._owner
+        elif x._local.grad_fn is not None:  # A write may have given it one.
+            mirror(x)
     originals = {id(other): x for x, other in pairs.values()}
     return _with_owners(map_tensors(lambda y: originals.get(id(y), y), result), list(originals.values()))
 
@@ -300,7 +307,7 @@ def twin(x: DTensor) -> DTensor:
 
 
 def takes_owned(handler: Any) -> Any:
-    """Marks a handler that is given owned tensors as they are. It returns no aliases, and calls nothing on them."""
+    """Marks a handler that is given guarded tensors as they are. It returns no aliases, and calls nothing on them."""
     handler.takes_owned = True
     return handler
 

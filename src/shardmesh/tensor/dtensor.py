@@ -15,11 +15,12 @@ from typing import Any, TypeVar, final
 import torch
 from torch import Tensor
 
+from shardmesh._nested import flatten
 from shardmesh._torch import tensor as private
 from shardmesh._torch.tensor import is_alias
 from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate
 from shardmesh.tensor import dcp
-from shardmesh.tensor.checksum import watch_gradient
+from shardmesh.tensor.history import Provenance
 from shardmesh.tensor.owner import MemoryOwner
 from shardmesh.tensor.partials import enter_partial, leave_partial
 from shardmesh.tensor.routes import Route, route, share
@@ -29,7 +30,7 @@ from shardmesh.tensor.show import show
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The attributes that make up a DTensor. All others are the user's.
-STATE = frozenset({"_local", "sharding", "_owner", "_strides", "_gradient", "_aliases", "_plain_class"})
+STATE = frozenset({"_local", "sharding", "_owner", "_provenance", "_strides", "_gradient", "_aliases", "_plain_class"})
 
 
 def _intercepted(method: F) -> F:
@@ -58,6 +59,8 @@ class DTensor(Tensor):
     _local: Tensor
     sharding: Layout
     _owner: MemoryOwner | None = None
+    # For a model's state, its outputs, and what is computed from them.
+    _provenance: Provenance | None = None
     # For a view, the strides that it would have in one process, or () if they are unknown.
     _strides: tuple[int, ...] | None = None
     # The last `.grad` that was handed out.
@@ -94,17 +97,26 @@ class DTensor(Tensor):
     @_intercepted
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole value, on every rank."""
-        mesh = self.sharding.mesh
-        whole = self._moved(self.sharding.replicated, "full_tensor")
-        if mesh.doubts_targets:
-            watch_gradient(whole, mesh)
-        return average_gradient(whole, mesh, "full_tensor") if whole.requires_grad else whole
+        layout, provenance = self.sharding, self._provenance
+        if provenance is None:
+            return self._moved(layout.replicated, "full_tensor")
+        history, is_state = provenance.history, provenance.memory is not None
+        if is_state and (axes := [axis for axis, p in enumerate(layout.placements) if not p.is_replicate()]):
+            history.compare_digests(layout.mesh.group(*axes), "full_tensor")
+        whole = self._moved(layout.replicated, "full_tensor")
+        history.watch_gradient(whole)
+        if is_state and history.data_mesh is not None and whole.requires_grad:
+            # It goes on into each rank's own loss, and those losses are averaged.
+            return Route([share(history.data_mesh.group(), "avg")])(whole, "full_tensor")
+        return whole
 
     @_intercepted
     def redistribute(self, placements: Sequence[Placement]) -> DTensor:
         """The same value under other placements: a copy, or this tensor itself if it has them already."""
         target = Layout(self.sharding.mesh, placements, self.sharding.shape)
-        return self if target is self.sharding else wrap(self._moved(target, "redistribute"), target)
+        if target is self.sharding:
+            return self
+        return _like(self, wrap(self._moved(target, "redistribute"), target))
 
     def reduced(self) -> DTensor:
         """The same value with no reduction pending."""
@@ -183,6 +195,9 @@ class DTensor(Tensor):
         values = self.detach().clone()
         twin = memo[id(self)] = wrap(shard_as(values, self.sharding, "deepcopy").contiguous(), self.sharding)
         twin.requires_grad_(self.requires_grad)
+        twin._provenance = values._provenance
+        if self._provenance is not None and isinstance(self, torch.nn.Parameter):  # It belongs to a copy of the model.
+            twin._provenance = Provenance.new(copy.deepcopy(self._provenance.history, memo), self._provenance.value)
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in STATE}, memo))
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = copy.deepcopy(self.grad, memo)
@@ -213,14 +228,19 @@ class DTensor(Tensor):
             self._owner.settle()
         local, known = self._local.grad, self._gradient
         if known is None or known._local is not local:
-            known = self._gradient = None if local is None else as_gradient(local, self.sharding)
+            known = self._gradient = None if local is None else as_gradient(local, self.sharding, self._provenance)
         return known
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if self._owner is not None:
             self._owner.settle()
+        if (provenance := self._provenance) is not None:
+            provenance.cleared = provenance.history.clock
+            if value is not None:
+                record_assignment(provenance.of_gradient(), value)
         fits = isinstance(value, DTensor) and value.sharding is self.sharding.gradient
+        fits = fits and (provenance is None or value._provenance is not None)  # type: ignore[union-attr]
         self._local.grad = None if value is None else shard_as(value, self.sharding.gradient, "grad")
         self._gradient = value if fits else None  # type: ignore[assignment]
 
@@ -232,10 +252,12 @@ class DTensor(Tensor):
         self._local.retain_grad()
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
-        layout = self.sharding
+        layout, provenance = self.sharding, self._provenance
 
         def on_shard(local: Tensor | None) -> Tensor | None:
-            changed = None if local is None else hook(as_gradient(local, layout))
+            changed = None if local is None else hook(as_gradient(local, layout, provenance))
+            if changed is not None and provenance is not None:
+                record_assignment(provenance.of_gradient(), changed)
             return None if changed is None else seed_for(changed, layout)
 
         on_shard.hook = hook  # type: ignore[attr-defined]
@@ -256,7 +278,14 @@ class DTensor(Tensor):
         if func is private.ASKS_NUMBER:
             return args[0].item()
         if func is private.DETACHES:
-            return wrap(args[0]._local.detach(), args[0].sharding)
+            return _like(args[0], wrap(args[0]._local.detach(), args[0].sharding))
+        if any(getattr(x, "_provenance", None) and x._provenance.memory is not None for x in flatten(args)):
+            raise RuntimeError(
+                f"{func} got a sharded model's weight from code that skips __torch_function__. This happens when the "
+                "model is wrapped in DistributedDataParallel, as Trainer, accelerate and Lightning do by default. "
+                "A sharded model averages its own gradients, so leave DDP out: use sm.trainer, sm.Accelerator, "
+                "sm.LightningStrategy or sm.FabricStrategy. Give a C++ extension weight.full_tensor()."
+            )
         raise RuntimeError(
             f"{func} got a DTensor from code that skips __torch_function__, such as a C++ extension. "
             "Pass it x.full_tensor(), or run it on the shards with sm.local_map."
@@ -278,6 +307,24 @@ def mirror(x: DTensor) -> DTensor:
     with private.without_interception():
         Tensor.requires_grad.__set__(x, x._local.requires_grad)  # type: ignore[attr-defined]
     return x
+
+
+def _like(source: DTensor, x: DTensor) -> DTensor:
+    """`x`, which has the values of `source`, with its provenance too."""
+    x._provenance = source._provenance
+    return x
+
+
+def record_assignment(target: Provenance, value: Tensor) -> None:
+    """Records a write to a model's state that is no call, such as `p.grad = value`."""
+    if target.memory is not None:
+        history = target.history
+        with history.writing():
+            if type(value) is not DTensor:
+                source = history.hash_operands("an assignment", [value], True)
+            else:
+                source = 0 if value._provenance is None else value._provenance.history.read(value._provenance)
+            history.record(hash((target.value, source)), [target])
 
 
 def rebind(x: Tensor, local: Tensor, layout: Layout) -> None:
@@ -308,12 +355,6 @@ def shards_of(values: Iterable[Any]) -> list[Any]:
     return [x._local if type(x) is DTensor else x for x in values]
 
 
-def average_gradient(local: Tensor, mesh: DeviceMesh, label: str) -> Tensor:
-    """For a value that goes on into each data-parallel rank's own loss. Those losses are averaged."""
-    axes = mesh.data_parallel_axes
-    return Route([share(mesh.group(*axes), "avg")])(local, label) if axes else local
-
-
 def seed_for(gradient: Tensor, layout: Layout) -> Tensor:
     """What autograd needs as the gradient of a shard under `layout`."""
     local = shard_as(gradient, layout.gradient, "gradient")
@@ -321,8 +362,11 @@ def seed_for(gradient: Tensor, layout: Layout) -> Tensor:
     return route(layout, layout.gradient).reverse(local, "gradient") if layout.is_partial else local
 
 
-def as_gradient(local: Tensor, layout: Layout) -> DTensor:
-    """The inverse of `seed_for`."""
+def as_gradient(local: Tensor, layout: Layout, of: Provenance | None = None) -> DTensor:
+    """The inverse of `seed_for`. `of` is the provenance of the tensor whose gradient this is."""
     if layout.is_partial:
         local = route(layout.gradient, layout).reverse(local, "gradient")
-    return wrap(local, layout.gradient)
+    gradient = wrap(local, layout.gradient)
+    if of is not None:
+        gradient._provenance = of.of_gradient()
+    return gradient

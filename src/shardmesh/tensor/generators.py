@@ -1,5 +1,6 @@
 """Keeping the random generators of a mesh's ranks in step."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,23 @@ from shardmesh.layout import DeviceMesh
 _MARK, _SEED_BITS = 0x5D3E71, 40
 
 
+class _Thread(threading.local):
+    keeps_seed = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def keeping_own_seeds(keeps: bool) -> Iterator[None]:
+    """Where ranks hold batches of their own, their seeds may pick those. `in_step` then gives each its state back."""
+    before, _thread.keeps_seed = _thread.keeps_seed, keeps
+    try:
+        yield
+    finally:
+        _thread.keeps_seed = before
+
+
 def _default(device: torch.device) -> torch.Generator:
     if device.type != "cuda":
         return torch.default_generator
@@ -19,10 +37,7 @@ def _default(device: torch.device) -> torch.Generator:
 
 @contextmanager
 def in_step(mesh: DeviceMesh, device: torch.device, generator: torch.Generator | None = None) -> Iterator[None]:
-    """Every rank adopts the first rank's state.
-
-    Data-parallel ranks that were seeded differently get their own back afterwards, since it picks their batches.
-    """
+    """Every rank adopts the first rank's state."""
     if mesh.size == 1 or device.type == "meta":
         yield
         return
@@ -33,7 +48,7 @@ def in_step(mesh: DeviceMesh, device: torch.device, generator: torch.Generator |
     try:
         yield
     finally:
-        if mesh.data_parallel_axes and not torch.equal(own, first):
+        if _thread.keeps_seed and not torch.equal(own, first):
             generator.set_state(own)
 
 

@@ -16,7 +16,7 @@ class MemoryOwner(Protocol):
         `func` also accepts plain tensors in place of the kept ones.
         """
 
-    def writing(self, *arguments: Any) -> AbstractContextManager[Any]:
+    def writing(self) -> AbstractContextManager[Any]:
         """Encloses a call that writes owned tensors: once for the call, and on every rank, empty shards too."""
 
     def settle(self) -> None:

@@ -11,8 +11,7 @@ from torch import Tensor
 from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.tensor import is_alias, version
 from shardmesh.layout import DeviceMesh, Layout
-from shardmesh.tensor.checksum import require_same_operand
-from shardmesh.tensor.dtensor import DTensor, average_gradient, mirror, rebind, wrap
+from shardmesh.tensor.dtensor import DTensor, mirror, rebind, wrap
 from shardmesh.tensor.routes import route
 from shardmesh.tensor.snapshot import Snapshot, note_writes
 from shardmesh.tensor.solver import Operand, Slot, Solution
@@ -82,18 +81,14 @@ class Plan:
                 self.moves.append((x, way))
         self.copied = [x for x, way in self.moves if way.kernels]
         self.pads = [(x, list(t.cutters)) for x, t in self.targets.items() if solution.pads and 0 in t.local_shape]
-        # Data-parallel ranks hold different batches, so there a plain tensor is a replica only if it proves to be.
-        plain = [x for x in operands if x.plain] if mesh.data_parallel_axes else []
-        self.checked = [x for x in plain if x.ndim and not (x in written and name == "copy_")]
-        self.per_rank = bool(plain) and not (varying or written) and all(x.ndim == 0 for x in operands)
-        self.simple = not (self.moves or self.pads or self.checked or self.per_rank)
+        self.simple = not (self.moves or self.pads)
         # Whether it may hold on to an operand or rebind one, and so must not be given owned tensors themselves.
         self.needs_twins = bool(self.copied) or solution.compacts or type(self) is Fallback
         # A tensor that the rule says nothing of may stand for a number, as in `topk(k)`, and so decide a length.
         self.fixed = bool(self.results) or all(x in solution.targets or x.shape.numel() != 1 for x in operands)
         # The arguments that move only in backward.
         self.shared = [x.slot[0] for x, way in self.moves if not way.kernels and x.slot[1] is None]
-        self.bare = len(self.shared) == len(self.moves) and not (self.pads or self.checked)
+        self.bare = len(self.shared) == len(self.moves) and not self.pads
 
     def run(self, args: Args, kwargs: Kwargs, shards: list[Any], named: Kwargs) -> Any:
         """`args` and `kwargs` are the caller's; `shards` and `named` are the same with shards for DTensors."""
@@ -107,8 +102,6 @@ class Plan:
             if self.bare and x.slot == (0, None) and not x.plain and 0 not in self.shared:
                 self.direct, self.updates = x.layout, True
             return self.write_back(x, args, kwargs, get(shards, named, x.slot))
-        if self.per_rank:
-            return result
         if not self.fixed:
             self.results = ()
         if not isinstance(result, Tensor):
@@ -120,8 +113,6 @@ class Plan:
         return wrap(self.trim(result, self.results[0]), self.results[0], self.strides)
 
     def prepare(self, shards: list[Any], named: Kwargs) -> None:
-        for x in self.checked:
-            require_same_operand(get(shards, named, x.slot), self.mesh, self.name)
         done: dict[Any, tuple[Tensor, Tensor]] = {}
         for x, way in self.moves:
             local = get(shards, named, x.slot)
@@ -133,9 +124,6 @@ class Plan:
             put(shards, named, x.slot, done[key][1].clone() if x in self.written else done[key][1])
         for x, dims in self.pads:
             put(shards, named, x.slot, padded(get(shards, named, x.slot), dims))
-        for x in self.operands if self.per_rank else ():
-            if not x.plain:
-                put(shards, named, x.slot, average_gradient(get(shards, named, x.slot), self.mesh, self.name))
 
     def write_back(self, x: Operand, args: Args, kwargs: Kwargs, changed: Tensor) -> Tensor:
         tensor = get(args, kwargs, x.slot)
@@ -231,7 +219,7 @@ class Fallback(Plan):
         snapshots: dict[Operand, Snapshot] = {}
 
         def replicate(y: Tensor) -> Tensor:
-            if self.per_rank or type(y) is DTensor or y.layout != torch.strided or y.is_nested or y.is_quantized:
+            if type(y) is DTensor or y.layout != torch.strided or y.is_nested or y.is_quantized:
                 return y
             base = next((x for x, whole in wholes.items() if whole.layout == y.layout and is_alias(y, whole)), None)
             if base is not None and (y is wholes[base] or base in self.written):

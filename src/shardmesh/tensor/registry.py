@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import types
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardmesh._torch.tensor import on_wrapper
+from shardmesh._torch.tensor import declared_writes, on_wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
 Written = Callable[[Sequence[Any], dict[str, Any]], Sequence[Any]]
@@ -19,6 +21,16 @@ Written = Callable[[Sequence[Any], dict[str, Any]], Sequence[Any]]
 _NAMESPACES = {"F": torch.nn.functional, "init": torch.nn.init, "torch": torch, "Tensor": Tensor}
 _AUGMENTABLE = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTABLE.split())}
+
+
+class Role(enum.Enum):
+    """What a function means for the record of a model's writes."""
+
+    ELEMENTWISE = enum.auto()
+    LIKE = enum.auto()  # takes only a dtype, device or shape from its second tensor
+    FOREACH = enum.auto()  # works on lists, entry by entry
+    LOSS = enum.auto()  # compares its first operand with a target
+    BACKWARD = enum.auto()  # starts a backward pass
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +45,7 @@ class Op:
             The dtype of a partial operand always does.
         is_fact: Whether the handler reads no values itself, so that no owner need hear of the call.
         writes: Picks the arguments that a call changes, where its name does not tell.
+        code: A hash of its name that is the same in every process.
     """
 
     func: Callable[..., Any]
@@ -43,6 +56,11 @@ class Op:
     exact: bool = False
     is_fact: bool = False
     writes: Written | None = None
+    role: Role | None = None
+    code: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.code = zlib.crc32(self.name.encode())
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         if kwargs.get("out") is not None:
@@ -64,7 +82,13 @@ def new_op(func: Callable[..., Any]) -> Op:
         return Op(func, getattr(func.__self__, "__name__", name), False, handler=on_wrapper, is_fact=True)  # type: ignore[attr-defined]
     # An overload from `torch.ops` is called "add_.Tensor".
     stem = name.partition(".")[0]
-    return Op(func, name, stem in _WRITING_OPERATORS or (stem[-1:] == "_" and stem[-2:] != "__"))
+    in_place = stem in _WRITING_OPERATORS or (stem[-1:] == "_" and stem[-2:] != "__")
+    declared = declared_writes(func)
+    return Op(func, name, in_place, writes=functools.partial(_pick, declared) if declared else None)
+
+
+def _pick(places: list[tuple[int | None, str]], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [args[at] if at is not None and at < len(args) else kwargs.get(name) for at, name in places]
 
 
 def functions(names: Any, in_place: bool = False) -> Iterator[Callable[..., Any]]:
@@ -117,3 +141,9 @@ def fact(names: Any) -> Callable[[F], F]:
 def writes(names: Any, written: Written) -> None:
     """Says which arguments these functions change."""
     _registering("writes", names)(written)
+
+
+def role(names: Any, meaning: Role) -> None:
+    """Gives these functions a role."""
+    for func in functions(names):
+        OPS.setdefault(func, new_op(func)).role = meaning

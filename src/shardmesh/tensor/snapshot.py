@@ -66,7 +66,7 @@ class Snapshot:
         return NotImplemented
 
     @contextmanager
-    def writing(self, *arguments: Any) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         history, self._seen = self._copy.grad_fn, (-1, -1)
         yield
         with torch.set_grad_enabled(self._copy.grad_fn is not history):

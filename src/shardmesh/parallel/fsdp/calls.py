@@ -9,35 +9,33 @@ import torch
 from torch import nn
 
 from shardmesh._forward import StandIn
-from shardmesh._torch.autograd import CALL, in_transform, own_parameters
+from shardmesh._torch.autograd import in_transform, own_parameters
 from shardmesh._torch.tensor import hide_from_compiler
+from shardmesh.parallel.entry import Entry, EntryPoint, Scope
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.copies import Memo, refuse
 from shardmesh.parallel.fsdp.gathered import written_in_forward
 from shardmesh.parallel.fsdp.passes import Passes
 from shardmesh.parallel.fsdp.recompute import recomputed
-from shardmesh.parallel.fsdp.scope import Scope
 from shardmesh.parallel.fsdp.units import Unit
 from shardmesh.parallel.fsdp.weights import Weight
 
 
-class Sharded(StandIn):
-    """After `remove`, it only passes calls on."""
+class Liftable(StandIn):
+    """A stand-in that steps aside while the model is copied. FSDP shards the copy anew."""
 
-    def __init__(self, module: nn.Module, method: str, passes: Passes) -> None:
-        super().__init__(module, method)
-        self._passes: Passes | None = passes
-        self._lifted = False
+    _lifted = False
+    _removed = False
 
     def remove(self) -> None:
         super().remove()
-        self._passes = None
+        self._removed = True
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
         """Gives the method back for a while."""
         before = vars(self.module).get(self._method)
-        super().remove()
+        StandIn.remove(self)
         self._lifted = True
         try:
             yield
@@ -48,50 +46,33 @@ class Sharded(StandIn):
 
     def __deepcopy__(self, memo: Memo) -> Any:
         """Whoever has wrapped this in turn gets the copy's own method."""
-        return copy.deepcopy(self.own, memo) if self._lifted or self._passes is None else refuse()
+        return copy.deepcopy(self.own, memo) if self._lifted or self._removed else refuse()
 
     def __reduce__(self) -> NoReturn:
         refuse()
 
 
-class Replaced(Sharded):
-    def __init__(self, module: nn.Module, method: str, passes: Passes, replacement: Callable[..., Any]) -> None:
-        super().__init__(module, method, passes)
+class Replaced(Liftable):
+    """Calls `replacement` in place of a method."""
+
+    def __init__(self, module: nn.Module, method: str, replacement: Callable[..., Any]) -> None:
+        super().__init__(module, method)
         self._replacement = replacement
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self.own if self._passes is None else self._replacement)(*args, **kwargs)
+        return (self.own if self._removed else self._replacement)(*args, **kwargs)
 
 
-class Entry(Sharded):
-    """Makes one pass of a call from outside to any part of the model, together with that part's hooks."""
-
-    def __init__(self, module: nn.Module, passes: Passes, whole_model: bool) -> None:
-        super().__init__(module, CALL, passes)
-        self._whole_model = whole_model
-        self._entered = False  # whether it was ever called from outside
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        passes = self._passes
-        if passes is None:
-            return self.own(*args, **kwargs)
-        if not self._whole_model and passes.schedule.is_computing:
-            if not self._entered:
-                return self.own(*args, **kwargs)
-            with passes.masks.own(self.module, False):
-                return self.own(*args, **kwargs)
-        self._entered = True
-        with passes.enter(self.module, self._whole_model):
-            args, kwargs = passes.cast((args, kwargs))
-            return passes.tied(self.own(*args, **kwargs), self.module)
+class PassPoint(Liftable, EntryPoint):
+    """Makes one pass of a call from outside, to any part of the model."""
 
 
-class UnitForward(Sharded):
+class UnitForward(PassPoint):
     """Lends a unit its whole weights for the length of its `forward`."""
 
-    def __init__(self, unit: Unit, passes: Passes, whole_model: bool, recompute: bool) -> None:
-        super().__init__(unit.module, "forward", passes)
-        self._whole_model = whole_model
+    def __init__(self, unit: Unit, entry: Entry, passes: Passes, recompute: bool) -> None:
+        super().__init__(unit.module, "forward", entry)
+        self._schedule = passes.schedule
         self._recompute = recompute
         # Recurrent layers keep, and on a GPU rewrite, the tensors that they are given. They go through the guard.
         self._sites: dict[Bucket, list[tuple[dict[str, Any], str, Weight]]] = {}
@@ -104,16 +85,12 @@ class UnitForward(Sharded):
     def remove(self) -> None:
         super().remove()
         self._sites = {}
+        del self._schedule
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        passes = self._passes
-        if passes is None:
-            return self.own(*args, **kwargs)
-        with passes.enter(self.module, self._whole_model):
-            args, kwargs = passes.cast((args, kwargs))
-            if self._recompute and torch.is_grad_enabled() and not in_transform():  # vmap cannot recompute
-                return passes.tied(recomputed(self.module, self._run, args, kwargs), self.module)
-            return passes.tied(self._run(*args, **kwargs), self.module)
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._recompute and torch.is_grad_enabled() and not in_transform():  # vmap cannot recompute
+            return recomputed(self.module, self._run, args, kwargs)
+        return self._run(*args, **kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lend():
@@ -127,8 +104,7 @@ class UnitForward(Sharded):
 
     @contextlib.contextmanager
     def _lent(self) -> Iterator[None]:
-        assert self._passes is not None
-        schedule = self._passes.schedule
+        schedule = self._schedule
         lent = []
         schedule.residency.in_use.update(self._sites.keys())
         try:

@@ -1,24 +1,17 @@
 """Refuses, before anything is changed, a model or mesh that FSDP cannot shard rightly."""
 
-import itertools
-
 import torch
 from torch import nn
 
 from shardmesh.comm import Group
-from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.equal import require_same_model
 from shardmesh.parallel.fsdp.config import FSDPConfig
-from shardmesh.parallel.fsdp.plan import Plan
+from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.tensor import DTensor
 
 
-def check_model(model: nn.Module, mesh: DeviceMesh) -> None:
-    if mesh.ndim > 2:
-        raise ValueError(
-            f"FSDP takes a mesh of one axis, or of two (replicate, then shard), but got {mesh}. "
-            'Pass the data-parallel axes alone, as in mesh["dp"].'
-        )
+def check_model(model: nn.Module, mesh: DeviceMesh | None = None) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise ValueError(
@@ -35,7 +28,7 @@ def check_model(model: nn.Module, mesh: DeviceMesh) -> None:
                     f"The parameter {name!r} is sharded by FSDP already. Apply FSDP once, to the whole model; "
                     "FSDPConfig(units=...) chooses what gathers together."
                 )
-            if len(set(parameter.mesh.ranks) & set(mesh.ranks)) > 1:
+            if mesh is not None and len(set(parameter.mesh.ranks) & set(mesh.ranks)) > 1:
                 raise ValueError(
                     f"The parameter {name!r} is distributed over {parameter.mesh}, which overlaps FSDP's {mesh}. "
                     'Give FSDP the other axes, as in mesh["dp"].'
@@ -58,18 +51,8 @@ def compute_device(model: nn.Module, config: FSDPConfig) -> torch.device | None:
     return next(iter(devices), None)
 
 
-def check_ranks_agree(model: nn.Module, plan: Plan, config: FSDPConfig, group: Group) -> None:
-    facts = [f"{e.name}: {e.dtype} {list(e.shape)}, {e.strategy.value}, bucket {e.bucket}" for e in plan.values()]
-    facts += [f"buffer {name}: {buffer.dtype} {list(buffer.shape)}" for name, buffer in model.named_buffers()]
-    facts.append(f"compute_dtype={config.compute_dtype}, reduce_dtype={config.reduce_dtype}")
-    first = group.broadcast_object(facts)
-    pairs = itertools.zip_longest(first, facts, fillvalue="nothing more")
-    difference = next(((theirs, mine) for theirs, mine in pairs if theirs != mine), None)
-    for rank, found in enumerate(group.all_gather_object(difference)):
-        if found is not None:
-            raise RankMismatchError(
-                f"Ranks gave FSDP different models or settings:\n  rank 0  {found[0]}\n  rank {rank}  {found[1]}\n"
-                "Build the same model, with the same FSDPConfig, on every rank.",
-                expected=found[0],
-                actual=found[1],
-            )
+def check_ranks_agree(model: nn.Module, plan: FSDPPlan, config: FSDPConfig, group: Group) -> None:
+    facts = {name: f"{e.dtype} {list(e.shape)}, {e.strategy.value}, bucket {e.bucket}" for name, e in plan.items()}
+    facts |= {f"buffer {name}": f"{buffer.dtype} {list(buffer.shape)}" for name, buffer in model.named_buffers()}
+    facts["dtypes"] = f"compute_dtype={config.compute_dtype}, reduce_dtype={config.reduce_dtype}"
+    require_same_model(group, "FSDP", facts)

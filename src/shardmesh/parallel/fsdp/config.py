@@ -1,13 +1,14 @@
 """FSDP's settings, checked when they are made."""
 
 import enum
-import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+
+from shardmesh.parallel import patterns
 
 Selector = type[nn.Module] | str
 
@@ -20,7 +21,7 @@ class ShardingStrategy(enum.StrEnum):
 
 @dataclass(frozen=True)
 class FSDPConfig:
-    """How `FSDP` shards a model. Name patterns are shell-style, such as `"model.layers.*"`.
+    """How a model is stored and computed, on any mesh. Name patterns are shell-style, such as `"model.layers.*"`.
 
     strategy: `"full"` splits every parameter, `"layerwise"` gives each layer to one owner, and `"replicate"` keeps
         copies. In a mapping from patterns to these, the first pattern that matches a parameter, or a module above
@@ -83,10 +84,7 @@ def selectors(value: Any) -> tuple[Selector, ...]:
 
 
 def matches(selector: Selector, name: str, module: nn.Module | None = None) -> bool:
-    """A pattern matches a whole dotted name, or its end: `"layers.*"` matches `model.layers.3`."""
-    if isinstance(selector, str):
-        return fnmatch.fnmatchcase(name, selector) or fnmatch.fnmatchcase(name, f"*.{selector}")
-    return isinstance(module, selector)
+    return patterns.matches(selector, name) if isinstance(selector, str) else isinstance(module, selector)
 
 
 def _strategy(value: Any) -> ShardingStrategy:

@@ -16,11 +16,13 @@ class Groups:
     replicas: Group | None
 
     @classmethod
-    def over(cls, mesh: DeviceMesh) -> "Groups":
+    def over(cls, mesh: DeviceMesh, shard_axes: tuple[str, ...]) -> "Groups":
         everyone = mesh.group().duplicate("fsdp")
-        if mesh.ndim == 1 or mesh.shape[0] == 1:
+        copy_axes = [axis for axis, size in zip(mesh.names, mesh.shape) if axis not in shard_axes and size > 1]
+        if not copy_axes:
             return cls(everyone, everyone, None)
-        return cls(everyone, mesh.group(1).duplicate("fsdp shards"), mesh.group(0).duplicate("fsdp replicas"))
+        shards = mesh.group(*shard_axes).duplicate("fsdp shards")
+        return cls(everyone, shards, mesh.group(*copy_axes).duplicate("fsdp replicas"))
 
     @cached_property
     def settled(self) -> "Groups":

@@ -68,7 +68,7 @@ class Guard:
         return [self._by_storage[key] for key in ids if key in self._by_storage]
 
     @contextlib.contextmanager
-    def writing(self, *arguments: Any) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         self._schedule.notice_failure()
         if self._schedule.phase is not None:
             raise written_in_forward(None)

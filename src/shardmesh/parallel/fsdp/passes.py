@@ -1,5 +1,7 @@
 """Opens a forward pass around the outermost call into the model, and makes sure that its backward is noticed."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,54 +9,58 @@ from torch import Tensor, nn
 
 from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number
-from shardmesh._torch.tensor import hide_from_compiler
+from shardmesh.parallel.entry import Call, Stage, Step
 from shardmesh.parallel.fsdp.guard import Guard
-from shardmesh.parallel.fsdp.masks import Masks
 from shardmesh.parallel.fsdp.rounds import Phase
 from shardmesh.parallel.fsdp.schedule import Schedule
-from shardmesh.parallel.fsdp.scope import Scope
 
 
-class Passes:
-    def __init__(self, schedule: Schedule, guard: Guard, coordinate: int | None, dtype: torch.dtype | None) -> None:
-        """`coordinate` is this rank among the data-parallel ones, or None if it is alone."""
+class Passes(Step):
+    """FSDP's step in the model's entry. `alone` says that no other rank has a batch of its own."""
+
+    stage = Stage.WEIGHTS
+
+    def __init__(self, model: nn.Module, schedule: Schedule, guard: Guard, alone: bool) -> None:
         self.schedule = schedule
         self.guard = guard
-        self.masks = Masks(coordinate, schedule.rounds)
-        self._alone = coordinate is None
-        self._dtype = dtype
-        self._depth = 0
+        self._numbers = {module: number for number, module in enumerate(model.modules())}
+        self._alone = alone
         self._first_node = 0
 
-    @hide_from_compiler
-    def enter(self, module: nn.Module, whole_model: bool, generating: bool = False) -> Scope:
-        with Scope() as stack:
-            self.schedule.notice_failure()
-            if not self.schedule.is_computing:
-                self._check(module)
-                self.masks.note_entry(module)
-                self._first_node = next_node_number()
-                stack.enter_context(self.schedule.forward(module.training and not generating))
-            if not generating:
-                stack.enter_context(self.masks.own(module, whole_model and not self._depth))
-            self._depth += 1
-            stack.callback(self._leave)
-            return stack.pop_all()
+    def enter(self, call: Call) -> None:
+        schedule, module = self.schedule, call.module
+        schedule.notice_failure()
+        if not schedule.is_computing:
+            self._check(module)
+            self._first_node = next_node_number()
+            # One pass makes all of `generate`'s tokens, so that ranks which stop early go on serving the others.
+            call.enter_context(schedule.forward(module.training and not call.is_generate, self._numbers[module]))
+            call.meets_data_ranks = schedule.phase is Phase.FORWARD or any(b.is_remote for b in schedule.buckets)
+        call.device = schedule.device
 
-    def cast(self, arguments: Any) -> Any:
-        if self._dtype is None:
-            return arguments
-        return map_tensors(lambda x: x.to(self._dtype) if x.is_floating_point() else x, arguments)
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        gradients = self.schedule.gradients
+        before, gradients.syncing = gradients.syncing, False
+        try:
+            yield
+        finally:
+            gradients.syncing = before
 
-    @hide_from_compiler
-    def tied(self, output: Any, module: nn.Module) -> Any:
-        """The outermost call's output, whose backward joins the other ranks' even if it reaches no parameter.
+    def accumulating(self) -> contextlib.AbstractContextManager[object]:
+        return self.schedule.accumulating()
+
+    def last_batch(self) -> None:
+        self.schedule.last_batch()
+
+    def leave(self, call: Call, output: Any) -> Any:
+        """Makes the output's backward join the other ranks' even if it reaches no parameter.
 
         Gradients never depend on this. It is for the rank that used nothing, and owns part of what the others used.
         """
-        if self._depth != 1 or self.schedule.phase is not Phase.FORWARD or self._alone or in_transform():
+        if self.schedule.phase is not Phase.FORWARD or self._alone or in_transform():
             return output
-        if not any(parameter.requires_grad for parameter in module.parameters()):
+        if not any(parameter.requires_grad for parameter in call.module.parameters()):
             return output
         found: list[Tensor] = []
 
@@ -77,11 +83,8 @@ class Passes:
         if accumulates_everywhere() and not self.schedule.closed:
             self.schedule.join()
 
-    def _leave(self) -> None:
-        self._depth -= 1
-
     def require_memory(self) -> None:
-        if self.schedule.rounds.device.type == "meta":
+        if self.schedule.device.type == "meta":
             raise RuntimeError(
                 "This model was built without parameter memory, and still has none. "
                 "Call sm.materialize(model) or sm.load(path, model) before using it."
@@ -93,5 +96,5 @@ class Passes:
             if id(parameter) not in self.guard.weight_of and parameter.requires_grad:
                 raise RuntimeError(
                     f"The parameter {name!r} was added or replaced after FSDP sharded the model, so its gradient would "
-                    "not be averaged. Add it before sharding, or call close(), add it, and shard again."
+                    "not be averaged. Add it before sharding, or call sm.unshard, add it, and shard again."
                 )

@@ -1,18 +1,21 @@
 """Who owns what. A plan follows from the model and the configuration alone, so every rank and run makes the same."""
 
+import functools
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from shardmesh._display import plain_text
-from shardmesh.comm.plans import even_sizes
+from shardmesh.layout import Placement, Replicate, Shard
 from shardmesh.parallel.fsdp.config import FSDPConfig, ShardingStrategy, matches
 from shardmesh.parallel.fsdp.units import Site, Unit, unmatched
 from shardmesh.tensor import local_of
@@ -20,10 +23,10 @@ from shardmesh.tensor import local_of
 
 @dataclass(frozen=True)
 class ParameterPlan:
-    """Where one parameter lives. Ranks are positions along the axis that shards.
+    """Where one parameter lives. Ranks are counted over the axes that shard, in row-major order.
 
     `rows[r]` is how many rows rank `r` owns of what FSDP gathers, which under tensor parallelism is this rank's
-    tensor-parallel shard. It is `None` where every rank keeps a copy.
+    tensor-parallel shard. It is `None` where every rank keeps a copy. `placements` says the same by axis.
     """
 
     name: str
@@ -36,6 +39,7 @@ class ParameterPlan:
     owners: tuple[int, ...]
     always_gathered: bool
     bucket: int
+    placements: Mapping[str, Placement]
 
     @property
     def offsets(self) -> tuple[int, ...]:
@@ -44,13 +48,24 @@ class ParameterPlan:
         return tuple(starts[owner] if self.rows else 0 for owner in self.owners)
 
 
-class Plan(Mapping[str, ParameterPlan]):
+class FSDPPlan(Mapping[str, ParameterPlan]):
     """Maps each parameter's name to its `ParameterPlan`, and prints as a table."""
 
     def __init__(
-        self, units: list[Unit], config: FSDPConfig, ranks: int, shapes: Mapping[str, Sequence[int]] | None = None
+        self,
+        units: list[Unit],
+        config: FSDPConfig,
+        mesh: Mapping[str, int],
+        shard_axes: tuple[str, ...],
+        shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
-        """`shapes` stands in for the parameters' tensor-parallel shards, where the model has not been split."""
+        """`mesh` has the sizes of FSDP's axes, of which those outside `shard_axes` keep copies.
+
+        `shapes` stands in for the parameters' tensor-parallel shards, where the model has not been split.
+        """
+        self.mesh, self.shard_axes = dict(mesh), shard_axes
+        grid = [mesh[axis] for axis in shard_axes]
+        ranks = math.prod(grid)
         homes: dict[int, list[tuple[Unit, Site]]] = {}
         for unit in units:
             for site in unit.sites:
@@ -73,13 +88,15 @@ class Plan(Mapping[str, ParameterPlan]):
             local = local_of(parameter)
             shape = shapes[name] if shapes else local.shape
             rows: tuple[int, ...] | None
+            splits: list[Placement] = [Shard(0)] * len(grid)
             if not shape or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
-                rows, strategy = None, ShardingStrategy.REPLICATE
+                rows, strategy, splits = None, ShardingStrategy.REPLICATE, [Replicate()] * len(grid)
             elif strategy is ShardingStrategy.LAYERWISE:
                 rows = tuple(shape[0] * (rank == owner_of[layer]) for rank in range(ranks))
+                splits = _one_owner(owner_of[layer], tuple(grid))
             else:
-                rows = even_sizes(shape[0], ranks)
-            owners = tuple(range(ranks if rows is None else min(ranks, shape[0])))
+                rows = _even_rows(shape[0], tuple(grid))
+            owners = _holders(rows, ranks)
             if strategy is ShardingStrategy.LAYERWISE:
                 owners = (owner_of[layer],)
             self._entries[name] = ParameterPlan(
@@ -93,6 +110,7 @@ class Plan(Mapping[str, ParameterPlan]):
                 owners=owners,
                 always_gathered=keep,
                 bucket=bucket_of[layer, keep],
+                placements={**dict.fromkeys(mesh, Replicate()), **dict(zip(shard_axes, splits))},
             )
 
     def __getitem__(self, name: str) -> ParameterPlan:
@@ -135,6 +153,25 @@ def _strategies(names: list[list[str]], config: FSDPConfig) -> list[ShardingStra
         if pattern not in used:
             raise unmatched("strategy", pattern, [aliases[0] for aliases in names])
     return found
+
+
+@functools.lru_cache(256)
+def _even_rows(length: int, grid: tuple[int, ...]) -> tuple[int, ...]:
+    """Each rank's rows, where the axes of these sizes cut one after the other."""
+    rows: tuple[int, ...] = (length,)
+    for size in grid:
+        rows = tuple(part for stretch in rows for part in Shard(0).cut(stretch, size)[0])
+    return rows
+
+
+@functools.lru_cache(256)
+def _holders(rows: tuple[int, ...] | None, ranks: int) -> tuple[int, ...]:
+    return tuple(rank for rank in range(ranks) if rows is None or rows[rank])
+
+
+def _one_owner(owner: int, grid: tuple[int, ...]) -> list[Placement]:
+    coords = np.unravel_index(owner, grid)
+    return [Shard(0, [int(at == index) for at in range(size)]) for index, size in zip(coords, grid)]
 
 
 def _totals(pairs: Iterator[tuple[object, int]]) -> Counter:

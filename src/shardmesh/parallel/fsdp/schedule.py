@@ -44,7 +44,7 @@ from shardmesh.parallel.fsdp.shared import SharedWeights
 from shardmesh.parallel.fsdp.storage import Storage
 from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.tensor import MemoryOwner
-from shardmesh.tensor.checksum import checksum
+from shardmesh.tensor.fingerprints import checksum
 
 # Under `accumulate`, gradients of up to this many bytes in all are held whole, even those of units that are resharded.
 _SMALL = 64 * 2**20
@@ -66,10 +66,10 @@ class Schedule:
         device: Where the model computes; "meta" until it has memory.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], groups: Groups, config: FSDPConfig) -> None:
+    def __init__(self, buckets: Sequence[Bucket], groups: Groups, config: FSDPConfig, meet: Callable[[], None]) -> None:
         self.buckets = buckets
         self.bucket_of = {weight: bucket for bucket in buckets for weight in bucket.weights}
-        self.shared = SharedWeights(groups.shards)
+        self.shared = SharedWeights(groups.shards, meet)
         self.storage = Storage(groups, config, self.shared)
         self.rounds = Rounds(groups.everyone, buckets)
         self.gradients = Gradients(self.rounds, buckets)

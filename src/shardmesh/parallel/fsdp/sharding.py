@@ -10,70 +10,106 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh._torch.autograd import APPLY, BatchNorm, divert_gradients, own_buffers
+from shardmesh._torch.autograd import APPLY, CALL, BatchNorm, divert_gradients, own_buffers
+from shardmesh.comm.agreement import extremes
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.check import entry_for
+from shardmesh.parallel.entry import Step, generating_modules
+from shardmesh.parallel.equal import adopt_first, names_that_differ
 from shardmesh.parallel.fsdp.buckets import Bucket
-from shardmesh.parallel.fsdp.calls import Entry, Replaced, Sharded, UnitForward
+from shardmesh.parallel.fsdp.calls import Liftable, PassPoint, Replaced, UnitForward
 from shardmesh.parallel.fsdp.checks import check_model, check_ranks_agree, compute_device
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.copies import Memo, reduced
 from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.guard import Guard, take_stray_gradient
 from shardmesh.parallel.fsdp.passes import Passes
-from shardmesh.parallel.fsdp.plan import Plan
+from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.schedule import Schedule
 from shardmesh.parallel.fsdp.units import Unit, find_units
 from shardmesh.parallel.fsdp.weights import Weight
+from shardmesh.parallel.precision import CastInputs
+from shardmesh.parallel.random import OwnDropout
 from shardmesh.tensor import DTensor, shard_as, wrap
 
 
 class Sharding:
-    wrapper: nn.Module
+    """FSDP on one model, from its start to `close`. Every rank of `mesh` makes one.
 
-    def __init__(self, model: nn.Module, config: FSDPConfig, mesh: DeviceMesh) -> None:
+    Attributes:
+        wrapper: The `FSDP` that holds the model, if one does.
+    """
+
+    wrapper: nn.Module | None = None
+
+    def __init__(self, model: nn.Module, config: FSDPConfig, mesh: DeviceMesh, plan: FSDPPlan | None = None) -> None:
+        """Without a `plan`, the last axis of `mesh` shards."""
         check_model(model, mesh)
         device = compute_device(model, config)
         units = find_units(model, config)
-        self.plan = Plan(units, config, mesh.shape[-1])
+        self.plan = (
+            FSDPPlan(units, config, dict(zip(mesh.names, mesh.shape)), mesh.names[-1:]) if plan is None else plan
+        )
         check_ranks_agree(model, self.plan, config, mesh.group())
         self.model, self.mesh, self._config = model, mesh, config
         self._device = device
         self._weights = _weights(units, self.plan, config, mesh)
-        self._groups = Groups.over(mesh)
+        self._groups = Groups.over(mesh, self.plan.shard_axes)
+        self.entry = entry_for(model)
         members: dict[int, list[Weight]] = {}
         for weight in self._weights:
             members.setdefault(weight.plan.bucket, []).append(weight)
         buckets = [Bucket(index, members[index], self._groups, config.reduce_dtype) for index in sorted(members)]
-        self.schedule = Schedule(buckets, self._groups, config)
+        self.schedule = Schedule(buckets, self._groups, config, self.entry.replicas.compare_quietly)
         guard = Guard(self._weights, self.schedule, self._allocate)
-        self.passes = Passes(self.schedule, guard, mesh.group().rank if mesh.size > 1 else None, config.compute_dtype)
+        self.passes = Passes(model, self.schedule, guard, mesh.size == 1)
 
-        mesh.mark_data_parallel()
         self._adopt_gradients()
         empty = [weight for weight in self._weights if weight.local.is_meta]
         self._place([weight for weight in self._weights if not weight.local.is_meta], device or torch.device("cpu"))
         if empty:
             self._place(empty, torch.device("meta"))
+        self.entry.replicas.track([weight.parameter for weight in self._weights])
+        self.entry.replicas.set_data_ranks(mesh, self._groups.everyone)
 
+        self._steps: list[Step] = [self.passes]
+        if mesh.size > 1:
+            self._steps.append(OwnDropout(mesh.group().rank))
+        if config.compute_dtype is not None:
+            self._steps.append(CastInputs(config.compute_dtype))
+        self.entry.add(*self._steps)
+        self.entry.undoers.append(self._undo)
+        self._stand_ins = [*self._entry_points(units), *self._replacements()]
+
+    def _entry_points(self, units: list[Unit]) -> list[Liftable]:
+        model, entry = self.model, self.entry
         if not any(unit.module is model for unit in units):
             units.append(Unit("", model, False))
         blocks = [unit for unit in units if unit.is_block] or [unit for unit in units if unit.module is model]
-        recompute = set(blocks if config.activation_checkpointing else ())
-        self._stand_ins: list[Sharded] = [
-            UnitForward(unit, self.passes, unit.module is model, unit in recompute) for unit in units
-        ]
+        recompute = set(blocks if self._config.activation_checkpointing else ())
+        points: list[Liftable] = [UnitForward(unit, entry, self.passes, unit in recompute) for unit in units]
         for module in model.modules():
             # Reading a parametrized weight calls a list of modules, which is no forward pass.
-            if module is model or (not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters())):
-                self._stand_ins.append(Entry(module, self.passes, module is model))
-            if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights into one buffer of cuDNN's
-                self._stand_ins.append(Replaced(module, "flatten_parameters", self.passes, lambda: None))
-        self._stand_ins += [
-            Replaced(model, APPLY, self.passes, partial(self._convert, getattr(model, APPLY))),
-            Replaced(model, "__reduce_ex__", self.passes, lambda _: reduced(model, self._copy_model)),
+            if module is not model and not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters()):
+                points.append(PassPoint(module, CALL, entry))
+        self.model_point = PassPoint(model, CALL, entry)
+        return [*points, self.model_point] + [
+            PassPoint(module, "generate", entry) for module in generating_modules(model)
+        ]
+
+    def _replacements(self) -> list[Liftable]:
+        model = self.model
+        found: list[Liftable] = [
+            Replaced(model, APPLY, partial(self._convert, getattr(model, APPLY))),
+            Replaced(model, "state_dict", partial(self._state_dict, model.state_dict)),
+            Replaced(model, "load_state_dict", partial(self._load_state_dict, model.load_state_dict)),
+            Replaced(model, "__reduce_ex__", lambda _: reduced(model, self._copy_model)),
         ]
         if hasattr(model, "__deepcopy__"):  # which goes first
-            self._stand_ins.append(Replaced(model, "__deepcopy__", self.passes, self._copy_model))
+            found.append(Replaced(model, "__deepcopy__", self._copy_model))
+        # On a GPU, a recurrent layer would move its weights into one buffer of cuDNN's.
+        recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+        return found + [Replaced(module, "flatten_parameters", lambda: None) for module in recurrent]
 
     def __deepcopy__(self, memo: Memo) -> "Sharding":
         """A copy of the model, sharded alike. Each rank copies its own shards and buffers."""
@@ -83,14 +119,16 @@ class Sharding:
         with contextlib.ExitStack() as stack:
             for stand_in in self._stand_ins:
                 stack.enter_context(stand_in.lifted())
+            stack.enter_context(self.entry.without(self._steps, self._undo))
             model = copy.deepcopy(self.model, memo)
         shards = {}
         for weight in self._weights:
             twin = copy.deepcopy(weight.parameter, memo)
             shards[id(twin)] = wrap(twin._local.detach(), weight.layout)  # type: ignore[attr-defined]
             weight.unshard(twin, torch.empty(weight.shape, dtype=weight.plan.dtype, device="meta"))
-        other = Sharding(model, self._config, self.mesh)
-        other._allocate(self.schedule.rounds.device)
+        plan = FSDPPlan(find_units(model, self._config), self._config, self.plan.mesh, self.plan.shard_axes)
+        other = Sharding(model, self._config, self.mesh, plan)
+        other._allocate(self.schedule.device)
         with other.schedule.shared.writing():
             for weight in other._weights:
                 if id(weight.parameter) in shards:  # layers find other owners if some were removed after sharding
@@ -98,19 +136,39 @@ class Sharding:
         return other
 
     def close(self) -> None:
+        if not self.schedule.closed:
+            self.entry.undo(self.model, self._undo)
+
+    def _undo(self, _: nn.Module) -> None:
         self._require_idle("closed")
+        self.schedule.shared.end_writing()
         self.schedule.settle()
+        self.entry.replicas.compare_before_unsharding()
         self.schedule.residency.clear()
         for weight in self._weights:
             divert_gradients(weight.parameter, None)
         self.schedule.storage.restore(self._weights)
         for stand_in in self._stand_ins:
             stand_in.remove()
+        self.entry.remove(*self._steps)
+        self.entry.replicas.set_data_ranks(None)
         self.schedule.closed = True
         self._groups.close()
 
     def _copy_model(self, memo: Memo) -> Any:
-        return copy.deepcopy(self.wrapper, memo).module
+        return copy.deepcopy(self, memo).model if self.wrapper is None else copy.deepcopy(self.wrapper, memo).module
+
+    def _state_dict(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("keep_vars") and any(self.schedule.residency.in_use.values()):
+            raise RuntimeError(
+                "A model cannot be saved or loaded in the middle of its forward, where FSDP has put gathered weights "
+                "in place of its parameters. To save on a signal, ask sm.stop_requested() between steps."
+            )
+        return own(*args, **kwargs)
+
+    def _load_state_dict(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.schedule.shared.one_write():
+            return own(*args, **kwargs)
 
     def _require_idle(self, done: str) -> None:
         self.schedule.notice_failure()
@@ -120,7 +178,7 @@ class Sharding:
 
     def _convert(self, apply: Callable[..., Any], fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         """`to_empty`, of the model or of a module that holds it, would put new parameters in place of empty ones."""
-        if self.schedule.rounds.device.type == "meta" and not (probe := fn(torch.empty(0, device="meta"))).is_meta:
+        if self.schedule.device.type == "meta" and not (probe := fn(torch.empty(0, device="meta"))).is_meta:
             self._allocate(probe.device)
         return apply(fn, *args, **kwargs)
 
@@ -140,7 +198,7 @@ class Sharding:
             weight.device = self._device or weight.device
             self.schedule.gradients.hold(weight, weight.local.grad.to_dense())  # type: ignore[union-attr]
             weight.local.grad = None
-        self.schedule.gradients.holding = any(self._groups.everyone.all_gather_object(bool(found)))
+        self.schedule.gradients.holding = bool(extremes(self._groups.everyone, "FSDP sharding", [bool(found)])[1][0])
 
     @torch.no_grad()
     def equalise_buffers(self) -> None:
@@ -149,14 +207,12 @@ class Sharding:
             for name, buffer in table.items():
                 if buffer is not None and not buffer.is_meta and not isinstance(buffer, DTensor):
                     table[name] = moved.setdefault(id(buffer), buffer.to(self._device or buffer.device))
-        for buffer in moved.values():
-            if buffer.layout is torch.strided:
-                first = self._groups.everyone.broadcast(buffer, label="FSDP buffers")
-                if not torch.equal(first, buffer):  # an expanded buffer, such as position ids, cannot be written
-                    buffer.set_(first)
+        buffers = {name: x for name, x in self.model.named_buffers() if not (x.is_meta or isinstance(x, DTensor))}
+        for name in names_that_differ(self._groups.everyone, "FSDP buffers", buffers):
+            adopt_first(self._groups.everyone, name, buffers[name])
 
 
-def _weights(units: list[Unit], plan: Plan, config: FSDPConfig, mesh: DeviceMesh) -> list[Weight]:
+def _weights(units: list[Unit], plan: FSDPPlan, config: FSDPConfig, mesh: DeviceMesh) -> list[Weight]:
     sites = {site.name: site for unit in units for site in unit.sites}
     weights = []
     for index, (name, entry) in enumerate(plan.items()):

@@ -14,7 +14,7 @@ is a view. So no rank may write while another can read.
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -37,9 +37,13 @@ class _Private:
 
 
 class SharedWeights:
-    """The weights of one model that lie in memory which the ranks of `group` share. There may be none."""
+    """The weights of one model that lie in memory which the ranks of `group` share. There may be none.
 
-    def __init__(self, group: Group) -> None:
+    `meet` is a barrier in which the ranks also compare what they have written.
+    """
+
+    def __init__(self, group: Group, meet: Callable[[], None]) -> None:
+        self._meet = meet
         self._group = group
         self._conversions: dict[Weight, Tensor] = {}  # shared memory for their copies in `compute_dtype`
         self._private: dict[Weight, _Private] = {}
@@ -92,7 +96,7 @@ class SharedWeights:
             self._publish(
                 [weight for weight in self._private if weight in self._touched or self._has_new_version(weight)]
             )
-            self._group.barrier(label="the end of a write to FSDP parameters")
+            self._meet()
 
     def count_write(self) -> None:
         """Runs on every rank before any changes shared memory."""

@@ -64,6 +64,11 @@ def find_units(model: nn.Module, config: FSDPConfig) -> list[Unit]:
     return [unit for unit in units.values() if unit.sites]
 
 
+def find_blocks(model: nn.Module, config: FSDPConfig) -> list[nn.Module]:
+    """The repeated blocks, or else the model itself."""
+    return [unit.module for unit in find_units(model, config) if unit.is_block] or [model]
+
+
 def _repeated_blocks(module: nn.Module, above: tuple[nn.Module, ...] = ()) -> Iterator[nn.Module]:
     """The outermost modules that stand in a list, or beside others of their class."""
     children = _weighted_children(module)

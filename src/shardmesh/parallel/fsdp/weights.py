@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh._torch.tensor import storage_id
-from shardmesh.layout import DeviceMesh, Layout, Placement, Replicate, Shard
-from shardmesh.parallel.fsdp.config import ShardingStrategy
+from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.parallel.fsdp.plan import ParameterPlan
 from shardmesh.tensor import DTensor, become, local_of, unbecome, wrap
 from shardmesh.tensor.dtensor import STATE
@@ -52,10 +51,7 @@ class Weight:
         # While it is sharded, `Schedule.rewrite` for this weight.
         self.rewrite: Callable[[Callable[[Tensor], None], bool], Tensor | None] | None = None
 
-        split: Placement = Shard(0) if plan.rows is not None else Replicate()
-        if plan.strategy is ShardingStrategy.LAYERWISE:
-            split = Shard(0, [int(rank in plan.owners) for rank in range(mesh.shape[-1])])
-        placements = [*[Replicate()] * (mesh.ndim - 1), split]
+        placements = [plan.placements[axis] for axis in mesh.names]
         self.layout = self.inner.nest(mesh, placements) if self.inner else Layout(mesh, placements, plan.shape)
 
     @property

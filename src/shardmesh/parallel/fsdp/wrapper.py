@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from shardmesh.errors import CommunicationError
 from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.copies import Memo, reduced
-from shardmesh.parallel.fsdp.plan import Plan
+from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.sharding import Sharding
 
 
@@ -27,7 +26,7 @@ class FSDP(nn.Module):
     """
 
     module: nn.Module
-    plan: Plan
+    plan: FSDPPlan
     mesh: DeviceMesh
     _sharding: Sharding | None
 
@@ -41,6 +40,11 @@ class FSDP(nn.Module):
         if not isinstance(mesh, DeviceMesh | Group | None):
             raise TypeError(f"FSDP's mesh is an sm.DeviceMesh or sm.Group, not {type(mesh).__module__}'s {mesh!r}.")
         mesh = mesh if isinstance(mesh, DeviceMesh) else DeviceMesh({"dp": -1}, group=mesh)
+        if mesh.ndim > 2:
+            raise ValueError(
+                f"FSDP takes a mesh of one axis, or of two (replicate, then shard), but got {mesh}. "
+                'Pass the data-parallel axes alone, as in mesh["dp"], or give the whole mesh to sm.shard.'
+            )
         sharding = Sharding(model, config or FSDPConfig(), mesh)
         sharding.equalise_buffers()
         self._wrap(sharding)
@@ -61,22 +65,14 @@ class FSDP(nn.Module):
         return twin._wrap(copy.deepcopy(self._open(), memo))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        passes = self._open().passes
-        with passes.enter(self.module, True):  # the model may have a `__call__` of its own
-            return passes.tied(self.module(*args, **kwargs), self.module)
+        sharding = self._open()
+        # The model may have a `__call__` of its own, which belongs to the same call.
+        with sharding.entry.enter(sharding.model_point, args, kwargs) as call:
+            return sharding.entry.leave(call, self.module(*call.args, **call.kwargs))
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes in here keep whole gradients on each rank, to be averaged with the next one outside.
-
-        It trades memory for traffic and never changes the result: reading a `.grad` averages what is held.
-        """
-        gradients = self._open().schedule.gradients
-        before, gradients.syncing = gradients.syncing, False
-        try:
-            yield
-        finally:
-            gradients.syncing = before
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes in here keep whole gradients on each rank, to be averaged with the next one outside."""
+        return self._open().entry.no_sync()
 
     def close(self) -> None:
         """Makes `module` an ordinary model again, with whole weights and gradients. Every rank calls it."""
@@ -95,17 +91,7 @@ class FSDP(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name == "__deepcopy__":
             return super().__getattr__(name)
-        value = getattr(self.module, name)
-        if name != "generate" or not callable(value):
-            return value
-
-        @functools.wraps(value)
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            # One pass for all tokens, so that ranks which stop early go on serving the others.
-            with self._open().passes.enter(self.module, True, generating=True):
-                return value(*args, **kwargs)
-
-        return generate
+        return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "module" in vars(self) and name != "forward" and not name.startswith("_"):
@@ -115,10 +101,6 @@ class FSDP(nn.Module):
 
     def train(self, mode: bool = True) -> "FSDP":
         self.module.train(mode)
-        return self
-
-    def to_empty(self, **kwargs: Any) -> "FSDP":  # type: ignore[override]
-        self.module.to_empty(**kwargs)
         return self
 
     def __getitem__(self, key: Any) -> Any:
@@ -140,10 +122,9 @@ class FSDP(nn.Module):
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sharding.schedule.shared.one_write() if self._sharding else contextlib.nullcontext():
-            return self.module.load_state_dict(*args, **kwargs)
+        return self.module.load_state_dict(*args, **kwargs)
 
     def _open(self) -> Sharding:
-        if self._sharding is None:
+        if self._sharding is None or self._sharding.schedule.closed:
             raise RuntimeError("This FSDP wrapper is closed. Call the model itself, which is its `module`.")
         return self._sharding

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh._forward import StandIn
-from shardmesh._torch.autograd import in_backward
 from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
 from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
-from shardmesh.parallel.tp import modules, replicas
+from shardmesh.parallel.check import SharedForward
+from shardmesh.parallel.entry import Entry
+from shardmesh.parallel.tp import modules
 from shardmesh.tensor import DTensor, shard_as, wrap
-from shardmesh.tensor.checksum import watch_gradient
 from shardmesh.tensor.routes import Route, remember, route, share
 
 
@@ -35,10 +34,6 @@ class _Shared:
 
 
 class _Thread(threading.local):
-    # The mesh of the model that is running, which answers for its inputs.
-    checked: DeviceMesh | None = None
-    generating = False
-
     def __init__(self) -> None:
         # The latest inputs of column layers, with room for LoRA factors between the projections. A dead one keeps its
         # place: when a tensor dies may differ between ranks, and which layers share an all-reduce must not.
@@ -48,39 +43,18 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class Forward(StandIn):
-    """Stands in for a method of a split module, and follows it through `copy.deepcopy`."""
+class Forward(SharedForward):
+    """Stands in for the `forward` of a split module, and follows it through `copy.deepcopy`."""
 
-    alone = False  # whether it last ran outside a model that had checked the inputs
-
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, method: str = "forward") -> None:
-        super().__init__(module, method)
-        self.mesh, self.name = mesh, name or type(module).__name__
-        mesh.doubts_targets = True
-
-    @hide_from_compiler
-    def check(self, x: Any, weight: Tensor) -> None:
-        """A layer that runs outside a parallelized model's forward answers for its own input.
-
-        It does so again when it is recomputed, since checkpointing restores each rank's own random state.
-        """
-        if thread.checked is self.mesh:
-            self.alone, witness = False, self.mesh.witness
-            if witness is not None and witness.begun:
-                witness.note(f"input of {self.name}", x)
-            elif witness is not None:
-                # Batches of other shapes must be refused before a collective gets them.
-                witness.begun = True
-                replicas.check_call(self.mesh, self.name, {"input": x}, weight.device)
-            return
-        self.alone = self.alone or not in_backward()
-        if self.alone and not isinstance(x, DTensor):
-            replicas.check_call(self.mesh, self.name, {"input": x}, weight.device)
+    def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str) -> None:
+        super().__init__(module, entry, name, compares_arguments=True)
+        self.mesh = mesh
 
     def handed_out(self, y: Any) -> Any:
-        """A layer's whole result. If the labels may be unseen, the next check compares its gradient."""
-        unseen = self.alone or self.mesh.witness is not None
-        return watch_gradient(y, self.mesh) if unseen and type(y) is Tensor else y
+        """A layer's whole result. Its gradient shows whether the ranks have computed the same loss."""
+        if type(y) is Tensor and y.requires_grad:
+            self.check.replicas.watch_gradient(y)
+        return y
 
     def is_local(self, x: Any) -> bool:
         """Whether `x` is a DTensor whose shard can be used as it is. One that FSDP has yet to gather is not."""
@@ -104,9 +78,9 @@ def by_sequence(mesh: DeviceMesh, shape: torch.Size) -> Layout | None:
 
 
 class _Linear(Forward):
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str) -> None:
+    def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str) -> None:
         overridden = "forward" in vars(module)
-        super().__init__(module, mesh, name)
+        super().__init__(module, entry, mesh, name)
         self.transposed = modules.is_transposed(module)
         ordinary = not overridden and (self.transposed or type(module).forward is nn.Linear.forward)
         # The layout of the weight for which the shards can be used directly.
@@ -136,17 +110,17 @@ class _Linear(Forward):
 class Column(_Linear):
     """Each rank computes its part of the output features, and the result is a DTensor unless it is gathered."""
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, gather: bool = False) -> None:
-        super().__init__(module, mesh, name)
+    def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str, gather: bool = False) -> None:
+        super().__init__(module, entry, mesh, name)
         self.gather = gather
 
     def prepare(self, shape: torch.Size, split: Shard) -> None:
         self.result = Layout(self.mesh, [split], (*shape[:-1], self.outputs))
 
     @hide_from_compiler
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
-        self.check(x, weight)
+        self.check.note_input(self.name, x)
         if len(args) + len(kwargs) == 1 and (bias is None or self.is_local(bias)) and self.fits(x, weight):
             local = linear(self._shared(x), self.matrix(weight), None if bias is None else bias._local)
             y = wrap(local, self.result)
@@ -177,8 +151,8 @@ class Column(_Linear):
 class Row(_Linear):
     """Each rank multiplies its part of the input features. The sum is a plain tensor, or is scattered by sequence."""
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str, scatter: bool = False) -> None:
-        super().__init__(module, mesh, name)
+    def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str, scatter: bool = False) -> None:
+        super().__init__(module, entry, mesh, name)
         self.scatter = scatter
 
     def prepare(self, shape: torch.Size, split: Shard) -> None:
@@ -188,13 +162,17 @@ class Row(_Linear):
         self.reduce = route(partial, self.result or partial.replicated)
 
     @hide_from_compiler
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            self.check(x, weight)
+            return super().__call__(*args, **kwargs)
         except RankMismatchError as error:
             error.add_note("A row layer takes a plain tensor as whole. For a shard, pass a DTensor: see sm.local_map.")
             raise
+
+    @hide_from_compiler
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
+        self.check.note_input(self.name, x)
         if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
             return self.handed_out(self.whole(self.own(*args, **kwargs)))
         y = self.reduce(linear(shard_as(x, self.source, self.name), self.matrix(weight)), self.name)
@@ -207,19 +185,19 @@ class Embedding(Forward):
     """Each rank looks up its part of the table, and the result is a plain tensor."""
 
     @hide_from_compiler
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.check(_first(args, kwargs), self.module.weight)
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.check.note_input(self.name, _first(args, kwargs))
         return self.handed_out(self.whole(self.own(*args, **kwargs)))
 
 
 class Sequence(Forward):
     """Runs the module on this rank's tokens. An input that is sharded already, such as by head, stays as it is."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if args else None
         unsharded = type(x) is Tensor or (self.is_local(x) and not x.sharding.cutters)
         if unsharded and (layout := by_sequence(self.mesh, x.shape)):
-            self.check(x, x)
+            self.check.note_input(self.name, x)
             args = (wrap(shard_as(x, layout, self.name), layout), *args[1:])
         return self.own(*args, **kwargs)
 
@@ -227,18 +205,18 @@ class Sequence(Forward):
 class Experts(Forward):
     """Each rank runs its own experts, by the module's own code, on the tokens that chose them."""
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, name: str) -> None:
-        super().__init__(module, mesh, name)
+    def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str) -> None:
+        super().__init__(module, entry, mesh, name)
         # LoRA on a stack is a parametrization, which changes the module's class and its parameters' names.
         self.cls, self.stacks = type(module), list(dict(module.named_parameters()))
 
     @hide_from_compiler
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         stacks = {name: getattr(self.module, name) for name in self.stacks}
         if not all(map(self.is_local, stacks.values())):
             return self.whole(self.own(*args, **kwargs))
         tokens, chosen, scores = map(self.whole, inspect.signature(self.own).bind(*args, **kwargs).args)
-        self.check((tokens, chosen, scores), tokens)
+        self.check.note_input(self.name, (tokens, chosen, scores))
         stacks = {name: shard_as(x, Layout(self.mesh, [Shard(0)], x.shape), self.name) for name, x in stacks.items()}
         counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]
         start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
@@ -253,7 +231,7 @@ class Experts(Forward):
             results = mine + sum(x[:0].sum() for x in (scores, *stacks.values())).to(mine.dtype)  # type: ignore
         partial = Layout(self.mesh, [Partial()], tokens.shape)
         summed = results.new_zeros(tokens.shape).index_add(0, rows, results)
-        return route(partial, partial.replicated)(summed, self.name)
+        return self.handed_out(route(partial, partial.replicated)(summed, self.name))
 
 
 def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,11 +6,13 @@ from torch import nn
 
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Shard
-from shardmesh.parallel.tp import forwards, replicas
-from shardmesh.parallel.tp.apply import split
+from shardmesh.parallel.check import Check
+from shardmesh.parallel.entry import Entry
+from shardmesh.parallel.equal import require_same_model
+from shardmesh.parallel.tp import forwards
+from shardmesh.parallel.tp.apply import split_parameters
 from shardmesh.parallel.tp.context import TensorParallel, as_mesh
 from shardmesh.parallel.tp.finding import by_heads
-from shardmesh.tensor.checksum import settle
 
 Ranks = Group | DeviceMesh | TensorParallel | None
 
@@ -36,8 +38,8 @@ class ColumnParallelLinear(nn.Linear):
         mesh = as_mesh(group)
         shard = _shard(0, out_features, heads, mesh)
         super().__init__(in_features, out_features, bias, **factory)
-        _place(self, mesh, weight=shard, bias=shard)
-        forwards.Column(self, mesh, "", gather_output)
+        entry = _place(self, mesh, weight=shard, bias=shard)
+        forwards.Column(self, entry, mesh, "", gather_output)
 
 
 class RowParallelLinear(nn.Linear):
@@ -56,8 +58,8 @@ class RowParallelLinear(nn.Linear):
         mesh = as_mesh(group)
         shard = _shard(1, in_features, heads, mesh)
         super().__init__(in_features, out_features, bias, **factory)
-        _place(self, mesh, weight=shard)
-        forwards.Row(self, mesh, "")
+        entry = _place(self, mesh, weight=shard)
+        forwards.Row(self, entry, mesh, "")
 
 
 class VocabParallelEmbedding(nn.Embedding):
@@ -74,8 +76,8 @@ class VocabParallelEmbedding(nn.Embedding):
     ) -> None:
         mesh = as_mesh(group)
         super().__init__(num_embeddings, embedding_dim, padding_idx, **factory)
-        _place(self, mesh, weight=Shard(0))
-        forwards.Embedding(self, mesh, "")
+        entry = _place(self, mesh, weight=Shard(0))
+        forwards.Embedding(self, entry, mesh, "")
 
 
 def _shard(dim: int, features: int, heads: int | None, mesh: DeviceMesh) -> Shard:
@@ -84,11 +86,10 @@ def _shard(dim: int, features: int, heads: int | None, mesh: DeviceMesh) -> Shar
     return Shard(dim, heads and by_heads(heads, mesh.size))
 
 
-def _place(layer: nn.Module, mesh: DeviceMesh, **shards: Shard) -> None:
-    label = type(layer).__name__
-    replicas.check_call(mesh, label, {"layer": layer.extra_repr()}, replicas.device_of(layer))
-    for name, parameter in layer.named_parameters():
-        if name in shards:
-            split(parameter, mesh, shards[name])
-    replicas.equalise(layer, mesh)
-    layer.register_state_dict_pre_hook(settle)
+def _place(layer: nn.Module, mesh: DeviceMesh, **shards: Shard) -> Entry:
+    require_same_model(mesh.group(), type(layer).__name__, {"layer": layer.extra_repr()})
+    entry = split_parameters(
+        layer, mesh, {name: shards[name] for name, _ in layer.named_parameters() if name in shards}
+    )
+    Check.of(entry).equalise(layer)
+    return entry

@@ -1,7 +1,6 @@
 """`TensorParallelPlan`: from a model and a number of ranks, where each weight lies. Deciding changes nothing."""
 
 import dataclasses
-import difflib
 import fnmatch
 import operator
 import re
@@ -14,6 +13,7 @@ from torch import nn
 
 from shardmesh._display import plain_text
 from shardmesh.layout import Shard
+from shardmesh.parallel.patterns import best_matches, closest
 from shardmesh.parallel.tp import modules
 from shardmesh.parallel.tp.finding import SHARED_KV, Split, by_heads, find_blocks
 from shardmesh.tensor import DTensor
@@ -172,8 +172,7 @@ def _requested(named: dict[str, nn.Module], plan: Mapping[str, str]) -> dict[str
             raise ValueError(f"The plan gives {pattern!r} the style {style!r}. Use one of: {', '.join(KINDS)}.")
         names = _matches(named, pattern)
         if not names:
-            known = {re.sub(r"\.\d+(?=\.)", ".*", name) for name in named if name}
-            close = difflib.get_close_matches(pattern, known, cutoff=0)
+            close = closest(pattern, named)
             raise ValueError(f"The plan's pattern {pattern!r} matches no module. The closest names are {close}.")
         suitable = [name for name in names if _suits(named[name], style)]
         if not suitable:
@@ -203,13 +202,8 @@ def _declared(named: dict[str, nn.Module]) -> dict[str, str]:
 
 def _matches(named: dict[str, nn.Module], pattern: str) -> list[str]:
     """The modules with this name; failing that, whose names end with it; failing that, that own such a parameter."""
-    if pattern in named:
-        return [pattern]
-    for glob in (pattern, f"*.{pattern}"):
-        if names := fnmatch.filter(named, glob):
-            return names
     owners = {key: name for name, module in named.items() for key, _ in module.named_parameters(name, recurse=False)}
-    return [owners[key] for key in fnmatch.filter(owners, pattern) or fnmatch.filter(owners, f"*.{pattern}")]
+    return best_matches(pattern, named) or [owners[key] for key in best_matches(pattern, owners)]
 
 
 def _suits(module: nn.Module, style: str) -> bool:

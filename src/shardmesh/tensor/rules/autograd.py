@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from shardmesh.tensor.dtensor import DTensor, as_gradient, seed_for, shards_of
-from shardmesh.tensor.registry import handler
+from shardmesh.tensor.registry import Role, handler, role
+
+role([Tensor.backward, torch.autograd.backward, torch.autograd.grad], Role.BACKWARD)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from shardmesh._torch.tensor import FOREACH, FUSED_OPTIMIZERS, UNSCALE_GRADIENTS
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.dispatch import on_twins, takes_owned
 from shardmesh.tensor.dtensor import DTensor, shards_of, wrap
-from shardmesh.tensor.registry import OPS, handler, rule
+from shardmesh.tensor.registry import OPS, Role, handler, role, rule
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.pointwise import pointwise
 from shardmesh.tensor.snapshot import note_writes
@@ -24,6 +24,7 @@ _POINTWISE = """
 _ELEMENTWISE = [func for name, func in FOREACH.items() if name.rstrip("_") in _POINTWISE.split()]
 # This serves the entries of a list that are not laid out alike, one at a time.
 rule(_ELEMENTWISE, exact=False)(pointwise)
+role([*FOREACH.values(), *FUSED_OPTIMIZERS, UNSCALE_GRADIENTS], Role.FOREACH)
 
 
 def _is_list(value: Any) -> bool:
@@ -95,6 +96,7 @@ def _joint(layouts: Sequence[Layout | None]) -> DeviceMesh:
 
 
 @handler([FOREACH["norm"]])
+@takes_owned
 def norms(func: Any, tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     """Every rank gathers the norms of all shards, and takes the norm of those that make up each tensor."""
     layouts = _layouts(tensors)
@@ -127,6 +129,7 @@ def maxima(func: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 @handler([UNSCALE_GRADIENTS], writes=lambda args, kwargs: args[:2])
+@takes_owned
 def unscale(func: Any, gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """For GradScaler. If any rank finds an overflow, all skip the step."""
     (flag,) = shards_of([found_inf])

@@ -6,10 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardmesh.tensor.checksum import require_same_operand
-from shardmesh.tensor.dispatch import planned
-from shardmesh.tensor.dtensor import DTensor
-from shardmesh.tensor.registry import OPS, handler, rule
+from shardmesh.tensor.registry import Role, role, rule
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.pointwise import pointwise
 from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
@@ -87,9 +84,4 @@ def cross_entropy(
     return Composite(run)
 
 
-@handler(f"{_ELEMENTWISE} {_OVER_CLASSES} F.kl_div")
-def with_same_target(func: Any, x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Each rank uses its part of a plain target. Different targets would give every rank the same wrong loss."""
-    if type(x) is DTensor and x.mesh.doubts_targets and type(target) is not DTensor:
-        require_same_operand(target, x.mesh, func.__name__)
-    return planned(OPS[func], (x, target, *args), kwargs)
+role(f"{_ELEMENTWISE} {_OVER_CLASSES} F.kl_div", Role.LOSS)

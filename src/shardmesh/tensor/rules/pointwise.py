@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardmesh.tensor.registry import rule
+from shardmesh.tensor.registry import OPS, Role, rule
 from shardmesh.tensor.solver import Operand, Rule, Unsupported, broadcast, common_shape, operands_in
 
 _MATH = """
@@ -100,3 +100,8 @@ def where(func: Any, *args: Any, **kwargs: Any) -> Rule:
     if len(args) + len(kwargs) == 1:  # That is `nonzero`.
         raise Unsupported
     return pointwise(func, *args, **kwargs)
+
+
+for _op in OPS.values():
+    if _op.rule in (pointwise, add, scale, where):
+        _op.role = Role.ELEMENTWISE

@@ -9,8 +9,8 @@ from torch import Tensor
 from shardmesh._torch.tensor import is_alias
 from shardmesh.layout import Layout, Partial, Shard
 from shardmesh.tensor.dispatch import planned, twin
-from shardmesh.tensor.dtensor import DTensor, rebind, shard_as, wrap
-from shardmesh.tensor.registry import OPS, fact, handler, rule
+from shardmesh.tensor.dtensor import DTensor, rebind, record_assignment, shard_as
+from shardmesh.tensor.registry import OPS, Role, fact, handler, role, rule
 from shardmesh.tensor.snapshot import is_managed
 from shardmesh.tensor.solver import Composite, Operand, Solution, Unsupported, operands_in
 
@@ -73,6 +73,9 @@ def broadcast_tensors(func: Any, *operands: Operand) -> Composite:
 
 
 _CASTS = "bfloat16 bool byte cdouble cfloat chalf char double float half int long short"
+
+
+role("to type_as view_as reshape_as expand_as", Role.LIKE)
 
 
 @rule("to type_as cpu cuda pin_memory " + " ".join(f"Tensor.{name}" for name in _CASTS.split()))
@@ -153,6 +156,8 @@ def set_data(func: Any, x: DTensor, value: Tensor) -> None:
         if x._owner.intercept(func, (x, value), {}) is NotImplemented:  # type: ignore[union-attr]
             _overwrite(x, value)
         return
+    if x._provenance is not None:
+        record_assignment(x._provenance, value)
     if type(value) is DTensor:
         layout = value.sharding.gradient
         local = shard_as(value if value._owner is None else value.clone(), layout, "data")
@@ -184,4 +189,4 @@ def _overwrite(x: DTensor, value: Tensor) -> None:
             rebind(other, other._local.clone(), other.sharding)
             other._owner = None
     with torch.no_grad():
-        x.copy_(value if type(value) is DTensor else wrap(value, x.sharding.replicated))
+        x.copy_(value)

@@ -1,0 +1,230 @@
+"""What a call on a model's DTensors is: a write, a use on a rank's own data, or a step in computing a later write.
+
+See Note [Provenance] in history.py for the first and the last.
+
+Note [Own data]
+Where ranks hold batches of their own, a weight that meets a rank's own data is being used, inside forward or not. It
+is gathered, the result is plain, and its gradient is averaged. Two kinds of plain operand are not data, and leave the
+weight sharded: an elementwise operand that proves equal on all ranks, such as a mask, and an optimizer's number in a
+0-dim tensor, which the digest compares later.
+"""
+
+import numbers
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import compress, count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardmesh._nested import flatten, map_tensors, tensors_in
+from shardmesh._torch.optim import is_stepping
+from shardmesh._torch.tensor import is_alias
+from shardmesh.comm.agreement import extremes
+from shardmesh.layout import DeviceMesh
+from shardmesh.tensor.dtensor import DTensor
+from shardmesh.tensor.fingerprints import checksum, dense_parts
+from shardmesh.tensor.generators import keeping_own_seeds
+from shardmesh.tensor.history import History, Provenance, this_thread
+from shardmesh.tensor.plans import Args, Kwargs
+from shardmesh.tensor.registry import Op, Role
+
+
+def run_tracked(op: Op, args: Args, kwargs: Kwargs, tracked: list[DTensor], run: Callable[[], Any]) -> Any:
+    """Runs a call whose operands `tracked` have a provenance. `run` makes the call as it stands."""
+    if op.role is Role.BACKWARD:
+        return label_gradients(run(), args)
+    state = [x for x in tracked if _is_state(x)]
+    history = _provenance(state[0] if state else tracked[0]).history
+    if state and op.role is Role.FOREACH:
+        return _run_foreach(op, args, kwargs, history, run)
+    written = tensors_in(op.written(args, kwargs))
+    targets = [x for x in written if _is_state(x) or (state and _is_untracked(x))]
+    if state and history.data_mesh is not None and (not targets or _is_rebinding(op, targets[0])):
+        others = [x for x in tensors_in(args, kwargs) if _may_be_data(x, history.data_mesh)]
+        if others and _is_use(op, state, others, history.data_mesh):
+            return _run_gathered(op, args, kwargs, others[0])
+    if targets:
+        history = _provenance(targets[0]).history if _is_state(targets[0]) else history
+        with history.writing():
+            _record(history, _hash(op, flatten(args, kwargs), history, written), targets)
+            return _run_on_state(op, history, run)
+    if this_thread.listener is not None:
+        return run()
+    if len(state) < len(tracked) or op.role is Role.LOSS:
+        history.note_call(op, args, kwargs)
+        if op.role is Role.LOSS:  # Different targets would give every rank the same wrong loss.
+            history.compare_inputs(f"a call in which {op.name} mixes sharded and plain tensors")
+        return _label(run(), lambda _: history.of_outputs)
+    return _run_deriving(op, flatten(args, kwargs), state, history, run)
+
+
+def label_gradients(result: Any, args: Args) -> Any:
+    """Gives the results of `torch.autograd.grad(*args)` their provenance. `backward` has none."""
+    for x, gradient in zip(flatten(args[1:2]), result or ()):
+        if type(gradient) is DTensor and getattr(x, "_provenance", None):
+            gradient._provenance = x._provenance.of_gradient()
+    return result
+
+
+def _provenance(x: DTensor) -> Provenance:
+    assert x._provenance is not None
+    return x._provenance
+
+
+def _is_state(x: object) -> bool:
+    return type(x) is DTensor and x._provenance is not None and x._provenance.memory is not None
+
+
+def _is_untracked(x: object) -> bool:
+    return type(x) is DTensor and x._provenance is None and this_thread.listener is None
+
+
+def _hash(op: Op, values: Sequence[Any], history: History, written: Sequence[Tensor] | None = None) -> int:
+    """Stands for a call and all that enters it. For a write, `written` has the tensors that it changes."""
+    parts, floats, plain = [op.code], [], []
+    for value in values:
+        kind = type(value)
+        if kind is DTensor:
+            if (provenance := value._provenance) is None:
+                plain += [value._local] if value.sharding.is_replicated else []
+            elif provenance.memory is not None:
+                parts.append(provenance.history.read(provenance))
+            elif history.data_mesh is not None:  # an output, which is this rank's own
+                parts.append(history.data_mesh.group().rank)
+        elif kind is float:
+            floats.append(value)
+        elif kind is int or kind is bool:
+            parts.append(2 * value)  # -1 and -2 have one hash
+        elif isinstance(value, Tensor):
+            if not any(value is x for x in written or ()):  # which may hold anything yet
+                plain.append(value)
+        elif isinstance(value, numbers.Real):
+            floats.append(float(value))
+        elif isinstance(value, slice | complex):
+            parts.append(zlib.crc32(repr(value).encode()))
+        elif isinstance(value, np.ndarray):
+            parts.append(zlib.crc32(value.tobytes()))
+    if floats:
+        parts.append(zlib.crc32(array("f", floats)))  # in float32, since hosts may round the last bits apart
+    if plain:
+        parts.append(history.hash_operands(op.name, plain, written is not None))
+    return hash(tuple(parts))
+
+
+def _record(history: History, write: int, targets: Sequence[DTensor]) -> None:
+    for x in targets:
+        if x._provenance is None:
+            x._provenance = Provenance.new(history, write)
+    history.record(write, list(map(_provenance, targets)))
+
+
+def _label(result: Any, provenance_of: Callable[[DTensor], Provenance]) -> Any:
+    """Gives the new DTensors in a result their provenance."""
+    for y in (result,) if isinstance(result, Tensor) else flatten([result]):
+        if type(y) is DTensor and y._provenance is None:
+            y._provenance = provenance_of(y)
+    return result
+
+
+def _run_on_state(op: Op, history: History, run: Callable[[], Any]) -> Any:
+    if op.handler is None:  # Every random function has one.
+        return run()
+    with keeping_own_seeds(history.data_mesh is not None):
+        return run()
+
+
+def _run_deriving(op: Op, values: list[Any], state: list[DTensor], history: History, run: Callable[[], Any]) -> Any:
+    made = _hash(op, values, history)
+    result = _run_on_state(op, history, run)
+    hashes = count(made)
+    has_constants = len(values) > len(state)
+
+    def provenance_of(y: DTensor) -> Provenance:
+        value, base = next(hashes), state[0]
+        if has_constants and y._local.grad_fn is not None:
+            # Backward will write a gradient, which these constants enter.
+            y._local.register_hook(lambda _: history.record(value))
+        if y._owner is not None or is_alias(y._local, base._local):
+            return Provenance(history, value, _provenance(base).memory)
+        return Provenance(history, value, value, is_computed=True)
+
+    return _label(result, provenance_of)
+
+
+def _run_foreach(op: Op, args: Args, kwargs: Kwargs, history: History, run: Callable[[], Any]) -> Any:
+    """Each entry of the lists is a call of its own."""
+    values = (*args, *kwargs.values())
+    lists = [value for value in values if isinstance(value, list | tuple) and value]
+    written = [entries for entries in op.written(args, kwargs) if isinstance(entries, list | tuple)]
+    if written:
+        history = next((_provenance(x).history for x in written[0] if _is_state(x)), history)
+    shared = _hash(op, [x for x in values if not isinstance(x, list | tuple)], history, [] if written else None)
+    # An entry that has no DTensor, or writes none, is no part of the model.
+    counts = [DTensor in map(type, entry) for entry in zip(*written or lists)]
+    columns = [[_hash_item(op, x, history) for x in compress(entries, counts)] for entries in lists]
+    hashes = [hash((shared, *entry)) for entry in zip(*columns)]
+    if not written:
+        result = run()
+        for y, made in zip(compress(result, counts), hashes):
+            if type(y) is DTensor and y._provenance is None:
+                y._provenance = Provenance.new(history, made)
+        return result
+    with history.writing():
+        for entry, write in zip(compress(zip(*written), counts), hashes):
+            _record(history, write, [x for x in entry if type(x) is DTensor])
+        return run()
+
+
+def _hash_item(op: Op, x: Any, history: History) -> int:
+    if type(x) is DTensor and (provenance := x._provenance) is not None and provenance.memory is not None:
+        return provenance.history.read(provenance)
+    if type(x) is Tensor and not x.ndim:  # On a GPU this is an optimizer's count of steps, which the digest implies.
+        x = x.item() if x.is_cpu else None
+    return zlib.crc32(array("f", (x,))) if type(x) is float else _hash(op, [x], history, [])
+
+
+def _is_rebinding(op: Op, target: DTensor) -> bool:
+    """Whether this is like `penalty += loss`, whose result Python takes in place of its first operand."""
+    is_term = target.grad_fn is not None or not target.ndim
+    return op.name.startswith("__i") and is_term and _is_state(target) and _provenance(target).is_computed
+
+
+def _may_be_data(x: Tensor, data_mesh: DeviceMesh) -> bool:
+    return type(x) is not DTensor or not (_is_state(x) or set(data_mesh.ranks) <= set(x.mesh.ranks))
+
+
+def _is_use(op: Op, state: list[DTensor], others: list[Tensor], data_mesh: DeviceMesh) -> bool:
+    """See Note [Own data]. The answer is the same on every rank."""
+    if op.role is Role.LIKE:
+        return False
+    if all(x.sharding.is_replicated and not x.ndim for x in state):
+        return True
+    if is_stepping() and not torch.is_grad_enabled() and all(x.ndim == 0 for x in others):
+        return any(x.sharding.is_partial for x in state)
+    if op.role is not Role.ELEMENTWISE or op.in_place:
+        return True
+    is_activation = any(type(x) is DTensor or x.grad_fn is not None for x in others)
+    parts = [] if is_activation else [part for x in others for part in dense_parts(x)]
+    mine = hash(tuple((*part.shape, int(checksum(part))) for part in parts)) % 2**31
+    least, greatest = extremes(data_mesh.group(), f"plain operand of {op.name}", [mine, is_activation])
+    return least != greatest or bool(greatest[1])
+
+
+def _run_gathered(op: Op, args: Args, kwargs: Kwargs, data: Tensor) -> Any:
+    """Weights come to the data: offloaded ones to its device, and master weights to its half precision."""
+    is_half = data.dtype in (torch.float16, torch.bfloat16) and data.ndim > 0
+    device = data.device if data.ndim or not data.is_cpu else None
+
+    def gathered(x: Tensor) -> Tensor:
+        if not _is_state(x):
+            return x
+        whole = x.full_tensor()  # type: ignore[attr-defined]
+        converts = is_half and whole.is_floating_point() and op.role is not Role.ELEMENTWISE
+        return whole.to(device if whole.is_cpu else None, data.dtype if converts else None)
+
+    args, kwargs = map_tensors(gathered, (args, kwargs))
+    return op.func(*args, **kwargs)

@@ -46,13 +46,7 @@ class NoReference(Exception):
 
 def shard(model, mesh):
     """The one place where the sweep shards a model."""
-    if "tp" in mesh.names:
-        sm.parallelize(model, mesh["tp"])
-    return sm.FSDP(model, mesh=mesh["dp"]) if "dp" in mesh.names else model
-
-
-def data_place(mesh):
-    return (mesh["dp"].coords[0], mesh["dp"].size) if "dp" in mesh.names else (0, 1)
+    return sm.shard(model, mesh)
 
 
 def loss_of(model, batch, length=LENGTH):
@@ -133,7 +127,7 @@ class Reference:
 
 def train(reference, mesh):
     """The loss, and every gradient."""
-    batch, batches = data_place(mesh)
+    batch, batches = mesh.data_rank, mesh.data_size
     expected_loss, expected = reference.step(batch)[0], reference.gradients(batches)
     model = shard(copy.deepcopy(reference.model), mesh)
     loss = loss_of(model, batch)
@@ -146,7 +140,7 @@ def train(reference, mesh):
 
 def load(reference, mesh):
     """Every weight exactly, and the loss, which also shows the buffers that are not saved."""
-    batch, _ = data_place(mesh)
+    batch = mesh.data_rank
     expected, expected_loss = reference.loaded().state_dict(), reference.loaded_loss(batch)
     with reference.model.device:
         model = sm.from_pretrained(type(reference.model), reference.saved(), mesh)
@@ -164,7 +158,7 @@ def export(reference, mesh):
 
 
 def generate(reference, mesh):
-    batch, _ = data_place(mesh)
+    batch = mesh.data_rank
     expected = reference.generated(batch)
     compare(generated(shard(copy.deepcopy(reference.model), mesh), batch), expected)
 

@@ -1,5 +1,6 @@
 """`parallelize`: carries out a plan."""
 
+import warnings
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -55,6 +56,8 @@ def split_model(model: nn.Module, mesh: DeviceMesh, plan: TensorParallelPlan) ->
     Check.of(entry).equalise(model, is_final=False)
     _replace_forwards(model, entry, mesh, plan)
     vars(model)["tensor_parallel_plan"] = plan
+    if plan.notice and mesh.ranks[mesh.coords[0]] == 0:
+        warnings.warn(plan.notice, stacklevel=3)
 
 
 def split_parameters(model: nn.Module, mesh: DeviceMesh, shards: Mapping[str, Shard]) -> Entry:
@@ -99,7 +102,7 @@ def _split(parameter: nn.Parameter, mesh: DeviceMesh, shard: Shard) -> None:
 
 
 def _replace_forwards(model: nn.Module, entry: Entry, mesh: DeviceMesh, plan: TensorParallelPlan) -> None:
-    kinds = {name: KINDS[style] for name, style in plan.layers.items()}
+    kinds = {name: KINDS[style] for name, style in plan.layers.items()} | dict.fromkeys(plan.mixtures, Kind.EXPERTS)
     # Beside a sequence-parallel module, the residual stream is divided by token, so row layers scatter their sums.
     stages = tuple({name[: name.rfind(".") + 1] for name, kind in kinds.items() if kind is Kind.SEQUENCE})
     by_module = {id(model.get_submodule(name)): kind for name, kind in kinds.items()}  # one may have several names
@@ -113,6 +116,8 @@ def _replace_forwards(model: nn.Module, entry: Entry, mesh: DeviceMesh, plan: Te
             forwards.Row(module, entry, mesh, name, scatter=name.startswith(stages))
         elif kind is Kind.EMBEDDING:
             forwards.Embedding(module, entry, mesh, name)
+        elif name in plan.mixtures:
+            forwards.Mixture(module, entry, mesh, name)
         elif kind is Kind.EXPERTS:
             forwards.Experts(module, entry, mesh, name)
         elif kind is Kind.SEQUENCE:

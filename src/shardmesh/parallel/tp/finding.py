@@ -1,4 +1,4 @@
-"""Finds a model's attention blocks, MLPs, experts and vocabulary from names and shapes.
+"""Finds a model's attention blocks, MLPs, recurrent layers and vocabulary from names and shapes.
 
 A wrong guess here costs speed and never correctness, since what lies between split layers is DTensor arithmetic.
 """
@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from shardmesh.layout import Shard
-from shardmesh.parallel.tp.modules import base_of, features, head_count, is_embedding, is_experts, is_linear
+from shardmesh.parallel.tp.modules import DOWN, base_of, features, head_count, is_depthwise, is_embedding, is_linear
 
 _DECORATION = re.compile(r"^(to_|w_?|linear_|proj_|in_proj_)|_?(proj|projection|lin|linear|attn|net|layer)$")
 _ROLES = {
@@ -22,7 +22,6 @@ _ROLES = {
     **dict.fromkeys(("qkv", "query_key_value"), "qkv"),
 }
 SHARED_KV = "ranks share KV heads"
-_DOWN = re.compile(r"down.*|w_?down|w2|wo")
 
 
 @dataclass(frozen=True)
@@ -57,23 +56,31 @@ def find_blocks(model: nn.Module, ranks: int) -> list[Block]:
 
     def visit(prefix: str, module: nn.Module) -> list[_Projection]:
         """Matches the module's projections and those that its children have left over, and leaves its own."""
-        if is_experts(module):
-            blocks.append({prefix[:-1]: Split("moe_tp_experts", f"{module.num_experts} experts")})
         if isinstance(module, nn.MultiheadAttention):  # it reads its weights itself, and calls no layer
             return []
         free = []
         for name, child in _children(prefix, module):
             if not is_linear(base_of(child)):
-                free += visit(f"{name}.", child)
+                count, left = len(blocks), visit(f"{name}.", child)
+                # What one whole layer of a model has left over does not belong with what the next one has.
+                if len(blocks) == count or not isinstance(module, nn.ModuleList):
+                    free += left
             elif name not in taken:
                 free.append(_Projection(name, child, module))
-        while block := _attention(free, module, ranks) or _mlp(free, module, ranks):
+        if block := _recurrent([p for p in free if p.owner is module], module):
+            blocks.append(block)
+            return []
+        while block := _block(free, module, ranks):
             blocks.append(block)
             free = [p for p in free if p.name not in block]
         return [p for p in free if p.owner is module]
 
     visit("", model)
     return blocks
+
+
+def _block(free: list[_Projection], module: nn.Module, ranks: int) -> Block | None:
+    return _latent_attention(free, module, ranks) or _attention(free, module, ranks) or _mlp(free, module, ranks)
 
 
 def by_heads(heads: int, ranks: int) -> tuple[int, ...]:
@@ -88,6 +95,43 @@ def _children(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
             yield from _children(f"{prefix}{key}.", child)
         else:
             yield prefix + key, child
+
+
+def _recurrent(own: list[_Projection], module: nn.Module) -> Block | None:
+    """The projections around a scan along the sequence, as in Mamba, RWKV and linear attention.
+
+    The scan itself runs whole on every rank. It is a loop, in which a sharded state would cost collectives at every
+    step, or a kernel that takes only plain tensors.
+    """
+    shapes = {p.role: (p.inputs, p.outputs) for p in own}
+    has_decay = next(module.parameters(recurse=False), None) is not None
+    if any(map(is_depthwise, module.children())):
+        is_recurrent = has_decay or "q" in shapes
+    else:  # Keys and values that no query looks up.
+        is_recurrent = has_decay and "q" not in shapes and "k" in shapes and shapes["k"] == shapes.get("v")
+    if not (is_recurrent and own):
+        return None
+    width = own[0].inputs
+    out = next((p for p in reversed(own[1:]) if p.outputs == width), None)
+    if out is None:
+        return None
+    # Narrow projections, such as a gate for each head, would cost more to gather than to compute.
+    wide = [p for p in own if p is not out and p.inputs == width and 2 * p.outputs >= width]
+    note = "around a recurrence"
+    return {**{p.name: Split("colwise_gather_output", note) for p in wide}, out.name: Split("rowwise", note)}
+
+
+def _latent_attention(free: list[_Projection], module: nn.Module, ranks: int) -> Block | None:
+    """Attention whose keys and values, and perhaps queries, are expanded from a narrow vector that all heads share."""
+    layers = {_DECORATION.sub("", p.leaf): p for p in free}
+    query, key_value, out = layers.get("q_b") or layers.get("q"), layers.get("kv_b"), layers.get("o")
+    if not (query and key_value and out and (heads := head_count(module, out.inputs))):
+        return None
+    note, sizes = f"{heads} heads", by_heads(heads, ranks)
+    block = {p.name: Split("colwise", note, sizes) for p in (query, key_value)}
+    # Or the two halves of the queries' projection would pass for an MLP.
+    shared = {p.name: Split("replicate", "shared by all heads") for p in free if p.leaf.startswith(("q_a_", "kv_a_"))}
+    return {**shared, **block, out.name: Split("rowwise", note, sizes)}
 
 
 def _attention(free: list[_Projection], module: nn.Module, ranks: int) -> Block | None:
@@ -152,13 +196,16 @@ def _is_interleaved(fused: _Projection) -> bool:
 
 
 def _mlp(free: list[_Projection], module: nn.Module, ranks: int) -> Block | None:
-    free = [p for p in free if not p.role]
+    roles = {p.role: p for p in free if p.role}
+    # RWKV calls the two layers of its MLP key and value.
+    if not (set(roles) == {"k", "v"} and roles["k"].inputs != roles["k"].outputs == roles["v"].inputs):
+        free = [p for p in free if not p.role]
     chain = isinstance(module, nn.Sequential)
-    if len(free) > 2 and _DOWN.fullmatch(free[0].leaf):  # declared before its gate and up
+    if len(free) > 2 and DOWN.fullmatch(free[0].leaf):  # declared before its gate and up
         free.insert(2, free.pop(0))
     for index, up in enumerate(free):
         bottleneck = len(free) == 2 and up.outputs < up.inputs
-        if (_DOWN.fullmatch(up.leaf) and not bottleneck) or up.outputs < ranks:
+        if (DOWN.fullmatch(up.leaf) and not bottleneck) or up.outputs < ranks:
             continue
         later = free[index + 1 : index + (2 if chain else 3)]
         # It leads back to the input's width, perhaps from half of a fused gate and up, or it is simply the next layer.
@@ -166,12 +213,16 @@ def _mlp(free: list[_Projection], module: nn.Module, ranks: int) -> Block | None
         downs = downs or [p for p in later[:1] if p.inputs == up.outputs and p.owner is up.owner]
         if not downs:
             continue
-        down = max(downs, key=lambda p: bool(_DOWN.fullmatch(p.leaf)))
+        down = max(downs, key=lambda p: bool(DOWN.fullmatch(p.leaf)))
         if down.inputs != up.outputs:
             return {up.name: Split("packed_colwise", "gate and up", None, (1, 1)), down.name: Split("rowwise")}
         twins = [p for p in later if p is not down and (p.inputs, p.outputs) == (up.inputs, up.outputs)]
         gates = [p for p in twins if down.outputs == up.inputs and (p is later[0] or p is free[-1])]
-        return {**{p.name: Split("colwise") for p in (up, *gates)}, down.name: Split("rowwise")}
+        block = {**{p.name: Split("colwise") for p in (up, *gates)}, down.name: Split("rowwise")}
+        between = later[0]
+        if between.name not in block and between.inputs == between.outputs == up.inputs:
+            block[between.name] = Split("colwise_gather_output", "a gate on the output")
+        return block
     return None
 
 

@@ -8,11 +8,13 @@ import inspect
 import threading
 import weakref
 from collections import deque
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardmesh._nested import map_tensors
 from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
 from shardmesh.errors import RankMismatchError
@@ -20,6 +22,7 @@ from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
 from shardmesh.parallel.check import SharedForward
 from shardmesh.parallel.entry import Entry
 from shardmesh.parallel.tp import modules
+from shardmesh.parallel.tp.experts import by_experts
 from shardmesh.tensor import DTensor, shard_as, wrap
 from shardmesh.tensor.routes import Route, remember, route, share
 
@@ -208,30 +211,53 @@ class Experts(Forward):
     def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str) -> None:
         super().__init__(module, entry, mesh, name)
         # LoRA on a stack is a parametrization, which changes the module's class and its parameters' names.
-        self.cls, self.stacks = type(module), list(dict(module.named_parameters()))
+        self.classes = {name: type(part) for name, part in module.named_modules()}
+        self.stacks = list(dict(module.named_parameters()))
 
     @hide_from_compiler
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        stacks = {name: getattr(self.module, name) for name in self.stacks}
+        stacks = {name: attrgetter(name)(self.module) for name in self.stacks}
         if not all(map(self.is_local, stacks.values())):
             return self.whole(self.own(*args, **kwargs))
         tokens, chosen, scores = map(self.whole, inspect.signature(self.own).bind(*args, **kwargs).args)
         self.check.note_input(self.name, (tokens, chosen, scores))
-        stacks = {name: shard_as(x, Layout(self.mesh, [Shard(0)], x.shape), self.name) for name, x in stacks.items()}
-        counts = Shard(0).cut(self.module.num_experts, self.mesh.size)[0]
+        total = self.module.num_experts
+        for name, x in stacks.items():
+            layout = Layout(self.mesh, [by_experts(len(x), total, self.mesh.size)], x.shape)
+            stacks[name] = shard_as(x, layout, self.name)
+        counts = Shard(0).cut(total, self.mesh.size)[0]
         start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
         rows, slots = ((chosen >= start) & (chosen < start + count)).nonzero(as_tuple=True)
-        shared = sharing(self.mesh)
-        mine, scores = shared(tokens, self.name)[rows], shared(scores, f"{self.name} scores")[rows, slots, None]
+        shared, flat = sharing(self.mesh), tokens.flatten(0, -2)
+        mine, scores = shared(flat, self.name)[rows], shared(scores, f"{self.name} scores")[rows, slots, None]
         if len(rows):
-            part = object.__new__(self.cls)
-            vars(part).update(vars(self.module), **stacks, num_experts=count)
-            results = self.cls.forward(part, mine, chosen[rows, slots, None] - start, scores)
+            part = self._with_weights(stacks, count)
+            results = part.forward(mine, chosen[rows, slots, None] - start, scores).reshape(mine.shape)
         else:  # Nothing, but it ties this rank into the same backward as the others.
             results = mine + sum(x[:0].sum() for x in (scores, *stacks.values())).to(mine.dtype)  # type: ignore
         partial = Layout(self.mesh, [Partial()], tokens.shape)
-        summed = results.new_zeros(tokens.shape).index_add(0, rows, results)
+        summed = results.new_zeros(flat.shape).index_add(0, rows, results).view(tokens.shape)
         return self.handed_out(route(partial, partial.replicated)(summed, self.name))
+
+    def _with_weights(self, stacks: dict[str, Tensor], count: int) -> nn.Module:
+        """A shallow copy of the module and of those inside it, which has only these `count` experts."""
+        copies = {name: object.__new__(cls) for name, cls in self.classes.items()}
+        for name, part in copies.items():
+            vars(part).update(vars(self.module.get_submodule(name)), num_experts=count)
+            vars(part).pop("forward", None)  # It would call the original.
+        for name, value in {**copies, **stacks}.items():
+            owner, _, attribute = name.rpartition(".")
+            if attribute:
+                vars(copies[owner])[attribute] = value
+        return copies[""]
+
+
+class Mixture(Forward):
+    """A block whose own code computes with split stacks of experts. It returns plain tensors."""
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.check.note_input(self.name, _first(args, kwargs))
+        return map_tensors(lambda y: self.handed_out(self.whole(y)), self.own(*args, **kwargs))
 
 
 def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

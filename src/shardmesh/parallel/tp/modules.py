@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+# Names of the layer that ends an MLP.
+DOWN = re.compile(r"down.*|w_?down|w2|wo")
 _HEAD_COUNT = re.compile(r"(n|num)?_?(attention_|attn_|query_|q_)?heads?|nh|h", re.IGNORECASE)
 _HEAD_WIDTH = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_(head|k)|key_value_proj_dim|hd")
 
@@ -28,15 +30,9 @@ def _has_ordinary_weight(module: nn.Module) -> bool:
     return type(weight) is nn.Parameter and weight.ndim == 2 and (weight.is_floating_point() or weight.is_complex())
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether this is a stack of experts that transformers calls as `(tokens, expert ids, expert weights)`."""
-    count = getattr(module, "num_experts", None)
-    return (
-        "has_gate" in vars(module)
-        and next(module.buffers(), None) is None
-        and not any("." in name for name, _ in module.named_parameters())
-        and {len(p) if p.ndim > 1 and type(p) is nn.Parameter else None for p in module.parameters()} == {count}
-    )
+def is_depthwise(module: nn.Module) -> bool:
+    """Whether this convolves each channel of a sequence by itself."""
+    return isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1
 
 
 def base_of(module: nn.Module) -> nn.Module:
@@ -63,12 +59,6 @@ def features(module: nn.Module) -> tuple[int, int]:
     """A linear layer's input and output widths."""
     rows, columns = base_of(module).weight.shape  # type: ignore[misc]
     return (rows, columns) if is_transposed(base_of(module)) else (columns, rows)
-
-
-def token_width(experts: nn.Module) -> int:
-    """The width of the tokens that go through a stack of experts, which the last stack of matrices gives out."""
-    down = [stack for stack in experts.parameters() if stack.ndim == 3][-1]
-    return down.shape[2 if getattr(experts, "is_transposed", False) else 1]
 
 
 def head_count(module: nn.Module, width: int) -> int | None:

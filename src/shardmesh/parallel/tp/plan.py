@@ -4,17 +4,20 @@ import dataclasses
 import fnmatch
 import operator
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import Enum
 
 from rich.table import Table
 from rich.text import Text
-from torch import nn
+from torch import Tensor, nn
 
 from shardmesh._display import plain_text
 from shardmesh.layout import Shard
+from shardmesh.parallel.experts_finding import Form, Mixture, find_mixtures
 from shardmesh.parallel.patterns import best_matches, closest
 from shardmesh.parallel.tp import modules
+from shardmesh.parallel.tp.experts import expert_shards
 from shardmesh.parallel.tp.finding import SHARED_KV, Split, by_heads, find_blocks
 from shardmesh.tensor import DTensor
 
@@ -34,6 +37,11 @@ class Kind(Enum):
 
 KINDS = {style: kind for kind in Kind for style in kind.value}
 _COLUMNS = (Kind.COLUMN, Kind.GATHERED_COLUMN)
+# The share of a model's bytes that may stay whole with no notice.
+_MOSTLY_SPLIT = 1 / 5
+
+# The mixture that each module with stacked experts belongs to. Experts that are modules of their own are split as MLPs.
+_Stacks = Mapping[nn.Module, Mixture]
 
 
 class TensorParallelPlan(Mapping[str, str]):
@@ -42,6 +50,8 @@ class TensorParallelPlan(Mapping[str, str]):
     Attributes:
         placements: The `Shard` of each parameter that is split, under each of its names. The others are replicated.
         layers: The style of each module that computes differently; inside a PEFT wrapper, its layers are named.
+        mixtures: The blocks that compute with stacks of experts by DTensor arithmetic. Their results are made plain.
+        notice: What stays whole, if that is more than a fifth of the model's bytes, and otherwise "".
     """
 
     def __init__(self, model: nn.Module, ranks: int, plan: Mapping[str, str] | None = None) -> None:
@@ -54,27 +64,33 @@ class TensorParallelPlan(Mapping[str, str]):
         self.ranks = ranks
         self.placements: dict[str, Shard] = {}
         self.layers: dict[str, str] = {}
+        self.mixtures: dict[str, Mixture] = {}
         self._splits: dict[str, Split] = {}
         named = dict(model.named_modules(remove_duplicate=False))
-        asked = _declared(named) if plan is None else _requested(named, plan)
+        mixtures = [mixture for mixture in find_mixtures(model) if mixture.form is not Form.SEPARATE]
+        stacks = {named[name]: mixture for mixture in mixtures for name in mixture.holders}
+        asked = _declared(named, stacks) if plan is None else _requested(named, stacks, plan)
         chosen, found = {}, {}
-        for block in find_blocks(model, ranks):
+        experts = [dict.fromkeys(mixture.holders, _experts_split(mixture)) for mixture in mixtures]
+        for block in (*find_blocks(model, ranks), *experts):
             # A block is a guess, and a plan that runs one of its layers the other way knows better.
             if all(_is_compatible(asked[name], split.style) for name, split in block.items() if name in asked):
                 found.update(block)
         for name, style in asked.items():
             if name not in found:
-                chosen[name] = _unaided(named, name, style, ranks)
+                chosen[name] = _unaided(named, stacks, name, style, ranks)
             elif plan is not None and found[name].style != "replicate":
                 chosen[name] = dataclasses.replace(found[name], style=style)
             else:
                 chosen[name] = found[name]
         chosen = {**found, **chosen} if plan is None else chosen
-        self._place(named, {name: chosen[name] for name in named if name in chosen})
-        if not self.layers:
+        self._place(named, stacks, {name: chosen[name] for name in named if name in chosen})
+        if not (self.layers or self.placements):
             raise ValueError(_nothing_to_split(model, plan))
-        self._shapes = {name: p.shape for name, p in model.named_parameters()}
-        self._widths = list(self._traffic(named))
+        parameters = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
+        self._shapes = {name: p.shape for name, p in parameters.items()}
+        self._widths = list(self._traffic(named, stacks))
+        self.notice = self._notice(type(model).__name__, parameters)
 
     def collectives(self, tokens: int) -> list[tuple[str, int]]:
         """The (operation, elements) that activations cost in one forward and backward over this many tokens.
@@ -84,14 +100,33 @@ class TensorParallelPlan(Mapping[str, str]):
         """
         return [(operation, tokens * width) for operation, width in self._widths]
 
-    def _traffic(self, named: dict[str, nn.Module]) -> Iterator[tuple[str, int]]:
+    def _notice(self, title: str, parameters: Mapping[str, Tensor]) -> str:
+        sizes = {name: p.numel() * p.element_size() for name, p in parameters.items()}
+        whole, total = Counter[str](), sum(sizes.values())
+        for name in sizes.keys() - self.placements.keys():
+            whole[_pattern(name)] += sizes[name]
+        if self.ranks == 1 or whole.total() <= _MOSTLY_SPLIT * total:
+            return ""
+        largest = sorted(whole, key=lambda name: (-whole[name], name))
+        listed = [f"{name} ({whole[name] / total:.0%})" for name in largest[:5]]
+        if len(largest) > 5:
+            listed.append(f"{len(largest) - 5} smaller ones")
+        return (
+            f"Tensor parallelism leaves {whole.total() / total:.0%} of this {title}'s bytes whole on "
+            f"each of its {self.ranks} ranks: {', '.join(listed)}. Name more linear layers in a plan, or shard with "
+            "FSDP, which divides every weight."
+        )
+
+    def _traffic(self, named: dict[str, nn.Module], stacks: _Stacks) -> Iterator[tuple[str, int]]:
         read = set()
+        for mixture in self.mixtures.values():
+            yield from [("all_reduce", mixture.width)] * 2
         for name, style in self.layers.items():
             kind, layer = KINDS[style], named[name]
             if kind is Kind.EMBEDDING:
                 yield "all_gather" if style == "embedding_colwise" else "all_reduce", modules.features(layer)[0]
             elif kind is Kind.EXPERTS:
-                yield from [("all_reduce", modules.token_width(layer))] * 2
+                yield from [("all_reduce", stacks[layer].width)] * 2
             elif kind is Kind.ROW:
                 yield "all_reduce", modules.features(layer)[1]
             elif kind in _COLUMNS:
@@ -105,7 +140,7 @@ class TensorParallelPlan(Mapping[str, str]):
             if split.note.endswith(SHARED_KV):
                 yield "all_reduce", modules.features(named[name])[1]
 
-    def _place(self, named: dict[str, nn.Module], chosen: dict[str, Split]) -> None:
+    def _place(self, named: dict[str, nn.Module], stacks: _Stacks, chosen: dict[str, Split]) -> None:
         # By identity, since tied weights are one tensor. None pins a weight that the plan wants whole.
         shards: dict[int, Shard | None] = {}
         for name, split in chosen.items():
@@ -116,6 +151,15 @@ class TensorParallelPlan(Mapping[str, str]):
             self._splits[name] = split
             if kind is Kind.SEQUENCE:
                 self.layers[name] = split.style
+            elif kind is Kind.EXPERTS:
+                mixture = stacks[modules.base_of(named[name])]
+                weights = {key: named[""].get_parameter(key) for key in mixture.weights}
+                for key, placement in expert_shards(mixture, weights, self.ranks).items():
+                    shards.setdefault(id(weights[key]), placement)
+                if mixture.form is Form.ROUTED:
+                    self.layers[mixture.holders[0]] = split.style
+                else:
+                    self.mixtures[mixture.block] = mixture
             elif kind is not Kind.REPLICATE:
                 factor = "lora_B" if kind in _COLUMNS else "lora_A" if kind is Kind.ROW else ""
                 for part, layer in modules.parts_of(name, named[name], factor):
@@ -146,16 +190,18 @@ class TensorParallelPlan(Mapping[str, str]):
         rows: dict[tuple[str, ...], list[str]] = {}
         for name, shape in self._shapes.items():
             owner = name.rpartition(".")[0]
-            split = self._splits.get(owner) or Split(self.layers.get(owner, "replicate"))
+            # Only experts have split weights below the module that the plan names.
+            style = self.layers.get(owner, "moe_tp_experts" if name in self.placements else "replicate")
+            split = self._splits.get(owner) or Split(style)
             parts = "whole"
             if shard := self.placements.get(name):
                 lengths = [sum(column) for column in zip(*shard.cut(shape[shard.dim], self.ranks))]
                 listed = f"{self.ranks} × {lengths[0]}" if len(set(lengths)) == 1 else " + ".join(map(str, lengths))
                 parts = f"dim {shard.dim}: {listed}"
-            pattern = re.sub(r"\.\d+\.", ".*.", name)
-            rows.setdefault((pattern, str(list(shape)), split.style, parts, split.note), []).append(name)
+            rows.setdefault((_pattern(name), str(list(shape)), split.style, parts, split.note), []).append(name)
         title = f"Tensor parallelism on {self.ranks} ranks"
         table = Table("parameter", "shape", "style", "split", "", title=title, title_justify="left", box=None)
+        table.caption, table.caption_justify = Text(self.notice), "left"
         for (pattern, *cells), names in rows.items():
             table.add_row(*map(Text, (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", *cells)))
         return table
@@ -164,7 +210,15 @@ class TensorParallelPlan(Mapping[str, str]):
         return plain_text(self)
 
 
-def _requested(named: dict[str, nn.Module], plan: Mapping[str, str]) -> dict[str, str]:
+def _pattern(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
+
+
+def _experts_split(mixture: Mixture) -> Split:
+    return Split("moe_tp_experts", f"{mixture.count} experts" + ("" if mixture.form is Form.ROUTED else ", each split"))
+
+
+def _requested(named: dict[str, nn.Module], stacks: _Stacks, plan: Mapping[str, str]) -> dict[str, str]:
     """The style of each module that the user's plan names. A later pattern overrides an earlier one."""
     asked = {}
     for pattern, style in plan.items():
@@ -174,7 +228,7 @@ def _requested(named: dict[str, nn.Module], plan: Mapping[str, str]) -> dict[str
         if not names:
             close = closest(pattern, named)
             raise ValueError(f"The plan's pattern {pattern!r} matches no module. The closest names are {close}.")
-        suitable = [name for name in names if _suits(named[name], style)]
+        suitable = [name for name in names if _suits(named[name], stacks, style)]
         if not suitable:
             module = named[names[0]]
             if any(isinstance(p, DTensor) for p in module.parameters()):
@@ -187,7 +241,7 @@ def _requested(named: dict[str, nn.Module], plan: Mapping[str, str]) -> dict[str
     return asked
 
 
-def _declared(named: dict[str, nn.Module]) -> dict[str, str]:
+def _declared(named: dict[str, nn.Module], stacks: _Stacks) -> dict[str, str]:
     """What the model's own `tp_plan` says. It is written for a family of models, so not all of it need apply."""
     asked: dict[str, str] = {}
     for prefix, module in named.items():
@@ -195,7 +249,7 @@ def _declared(named: dict[str, nn.Module]) -> dict[str, str]:
         for pattern, style in plan.items() if isinstance(plan, Mapping) else ():
             if isinstance(style, str) and style in KINDS:
                 for name in fnmatch.filter(named, f"{prefix}.{pattern}" if prefix else pattern):
-                    if _suits(named[name], style):
+                    if _suits(named[name], stacks, style):
                         asked.setdefault(name, style)
     return asked
 
@@ -206,11 +260,11 @@ def _matches(named: dict[str, nn.Module], pattern: str) -> list[str]:
     return best_matches(pattern, named) or [owners[key] for key in best_matches(pattern, owners)]
 
 
-def _suits(module: nn.Module, style: str) -> bool:
+def _suits(module: nn.Module, stacks: _Stacks, style: str) -> bool:
     kind, base = KINDS[style], modules.base_of(module)
     if kind in (Kind.SEQUENCE, Kind.REPLICATE):
         return True
-    if modules.is_experts(base):
+    if base in stacks:
         return kind is not Kind.EMBEDDING
     if modules.is_embedding(base):
         return kind is not Kind.EXPERTS
@@ -223,17 +277,18 @@ def _is_compatible(asked: str, found: str) -> bool:
         asked == found
         or kinds <= set(_COLUMNS)
         or kinds == {Kind.ROW}
+        or kinds == {Kind.REPLICATE}
         or (found, asked[-7:]) == ("replicate", "colwise")
     )
 
 
-def _unaided(named: dict[str, nn.Module], name: str, style: str, ranks: int) -> Split:
+def _unaided(named: dict[str, nn.Module], stacks: _Stacks, name: str, style: str, ranks: int) -> Split:
     """The split of a layer that belongs to no known block: by whole heads, if its parent has heads."""
     kind, layer = KINDS[style], modules.base_of(named[name])
     if kind in (Kind.SEQUENCE, Kind.REPLICATE, Kind.EMBEDDING):
         return Split(style)
-    if modules.is_experts(layer):
-        return Split("moe_tp_experts")
+    if layer in stacks:
+        return _experts_split(stacks[layer])
     if modules.is_embedding(layer):
         return Split("embedding_rowwise" if kind is Kind.ROW else "embedding_colwise")
     if style.startswith("packed"):
@@ -248,8 +303,6 @@ def _unaided(named: dict[str, nn.Module], name: str, style: str, ranks: int) -> 
 
 def _shards(layer: nn.Module, split: Split) -> dict[int, Shard]:
     kind = KINDS[split.style]
-    if kind is Kind.EXPERTS:
-        return dict.fromkeys(map(id, layer.parameters()), Shard(0))
     if kind is Kind.EMBEDDING:
         return {id(layer.weight): Shard(int(split.style == "embedding_colwise"))}
     shard = Shard(int((kind is Kind.ROW) != modules.is_transposed(layer)), split.sizes, split.segments)

@@ -51,6 +51,10 @@ def _keeping_dims(index: Sequence[Any]) -> tuple[slice, ...]:
 
 @rule("__getitem__")
 def getitem(func: Any, x: Operand, index: Any) -> Solution | Rule | Composite:
+    if isinstance(index, Operand) and index.plain and index.dtype is torch.int64 and index.ndim == 0 < x.ndim:
+        if x.plain or 0 in x.layout.cutters:
+            raise Unsupported
+        return Composite(lambda x, index: x[int(index)])  # As a loop over the experts that were chosen picks each.
     index = spelled_out(x, index)
     if not _is_basic(index):
         return advanced(x, index)

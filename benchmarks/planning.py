@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks import harness
 from shardmesh.checkpoint import manifest, planning
+from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.tensorfile import Files
 
 HIDDEN, INNER, KV, VOCABULARY, LAYERS = 16384, 53248, 1024, 128256, 126
@@ -75,7 +76,8 @@ def measure(ranks, copies):
     totals[-len(RANDOM) :, 1] += 1
     common = planning.common_layouts(outline, first, totals, ranks)
     planning.report_of(first, common)
-    assignment = planning.assign(first, common, [planning.parse_report(json.loads(text)) for text in messages])
+    with collector_paused():
+        assignment = planning.assign(first, common, [planning.parse_report(json.loads(text)) for text in messages])
     json.loads(json.dumps(assignment.writers))
     times.append(time.perf_counter())
 

@@ -12,7 +12,8 @@ from shardmesh import _register
 _register.register()
 
 _PUBLIC = {
-    "checkpoint": ["empty_init", "load", "materialize", "save"],
+    "checkpoint": ["load", "save"],
+    "deferred": ["empty_init", "materialize"],
     "comm": [
         "CommunicationConfig",
         "DeviceType",
@@ -54,7 +55,8 @@ _PUBLIC = {
 
 if TYPE_CHECKING:
     from shardmesh import comm as comm, testing as testing
-    from shardmesh.checkpoint import empty_init as empty_init, load as load, materialize as materialize, save as save
+    from shardmesh.checkpoint import load as load, save as save
+    from shardmesh.deferred import empty_init as empty_init, materialize as materialize
     from shardmesh.comm import (
         CommunicationConfig as CommunicationConfig,
         DeviceType as DeviceType,

@@ -66,3 +66,11 @@ class PeerLostError(CommunicationError):
 
 class CheckpointError(RuntimeError):
     """A checkpoint is damaged, does not fit the model, or could not be written."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """No save has been completed at this path."""
+
+
+class CheckpointTypeError(CheckpointError, TypeError):
+    """A value cannot be saved without pickling it."""

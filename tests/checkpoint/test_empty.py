@@ -1,13 +1,17 @@
 """`empty_init` and `materialize`. The reference is ordinary construction from the same seed."""
 
 import copy
+import gc
 import math
 
+import peft
 import pytest
 import torch
 from torch import nn
+from torch.nn.init import orthogonal_
 
 import shardmesh as sm
+from shardmesh._torch.patches import Patch
 from tests import models
 from tests.checkpoint.common import Net, adamw, assert_equal, gathered, shard, train, whole
 
@@ -77,11 +81,29 @@ def standard():
     ).to(torch.bfloat16)
 
 
+def adapted():
+    """PEFT casts an adapter to its base's dtype and back, unless it finds it on the meta device."""
+    return peft.get_peft_model(models.llama().bfloat16(), peft.LoraConfig(r=2, init_lora_weights=False))
+
+
+class Wary(nn.Module):
+    """Skips work for meta tensors, and initialises with a function that it imported by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        orthogonal_(self.layer.weight)
+        if not self.layer.bias.is_meta and self.layer.bias.device.type != "meta":
+            self.layer.bias.data.to("cpu").mul_(2)
+
+
 def everything(model):
     return gathered({**dict(model.named_buffers()), **model.state_dict(), "next": torch.rand(2)})
 
 
-@pytest.mark.parametrize("build", [Net, Custom, Reseeding, Forking, large, standard, models.llama, models.gpt2])
+@pytest.mark.parametrize(
+    "build", [Net, Custom, Wary, adapted, Reseeding, Forking, large, standard, models.llama, models.gpt2]
+)
 def test_materialize_equals_ordinary_construction(ranks, build):
     def run(world):
         torch.manual_seed(0)
@@ -122,7 +144,7 @@ def test_a_rank_draws_only_its_rows_of_a_large_weight(ranks, monkeypatch):
     torch.manual_seed(0)
     expected = everything(nn.Sequential(nn.Linear(500, 600, bias=False), nn.Linear(600, 500, bias=False)))
     expected = [expected, torch.get_rng_state()]
-    monkeypatch.setattr("shardmesh.checkpoint.tape._Step.run", None)
+    monkeypatch.setattr("shardmesh.deferred.graph.Evaluation.run", None)
     assert_equal(ranks(run, 4), [expected] * 4)
 
 
@@ -220,10 +242,19 @@ def test_parallel_layers_and_sharding_inside_the_block(ranks):
         torch.manual_seed(0)
         with sm.empty_init():
             model = shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)))
-        return [first, everything(sm.materialize(model))]
+        second = everything(sm.materialize(model))
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3))
+            sm.parallelize(model, world, {"0": "colwise", "1": "rowwise"})
+        third = everything(sm.materialize(model))
+        torch.manual_seed(0)
+        with sm.empty_init():
+            model = sm.shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)))
+        return [first, second, third, everything(sm.materialize(model))]
 
     torch.manual_seed(0)
-    assert_equal(ranks(run, 2), [[everything(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)))] * 2] * 2)
+    assert_equal(ranks(run, 2), [[everything(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)))] * 4] * 2)
 
 
 def test_an_optimizer_may_be_built_before_there_is_memory(ranks):
@@ -237,6 +268,24 @@ def test_an_optimizer_may_be_built_before_there_is_memory(ranks):
         return everything(model)
 
     assert_equal(ranks(run, 2, True), ranks(run, 2, False))
+
+
+def test_an_adapter_that_is_added_after_the_block_is_refused():
+    with sm.empty_init():
+        model = nn.Sequential(nn.Linear(3, 3)).bfloat16()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"]))
+    with pytest.raises(sm.CheckpointError, match=r"lora_B\.default\.weight' came after.*inside the block"):
+        sm.materialize(model)
+
+
+def test_pytorch_is_as_it_was_once_the_parameters_have_memory():
+    with sm.empty_init():
+        assert gc.isenabled()
+        model = Custom()
+    assert nn.init.orthogonal_ is not orthogonal_
+    sm.materialize(model)
+    gc.collect()
+    assert not Patch.EMPTY_PARAMETERS.is_installed and nn.init.orthogonal_ is orthogonal_
 
 
 def test_a_model_larger_than_any_memory_can_be_built():

@@ -22,10 +22,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import shardmesh as sm
-from shardmesh.checkpoint import models as checkpoint_models
 from shardmesh.checkpoint import tensorfile
 from shardmesh.cli import main
-from shardmesh.integrations.exporting import save_pretrained
+from shardmesh.deferred import models as filling
 from tests import models
 from tests.checkpoint.common import adamw, assert_equal, gathered, net, shard, snapshot, train, whole
 from tests.checkpoint.test_failures import raiser
@@ -49,7 +48,7 @@ def with_adapter(base, name="default"):
 def test_save_pretrained_on_every_rank_replaces_a_model_in_several_files(ranks, tmp_path):
     def run(world):
         model = shard(copy.deepcopy(new))
-        save_pretrained(model.module, tmp_path, is_main_process=world.rank == 0, max_shard_size="30KB")
+        model.save_pretrained(tmp_path, is_main_process=world.rank == 0, max_shard_size="30KB")
 
     models.llama().save_pretrained(tmp_path, max_shard_size=4000)
     new = models.llama()
@@ -59,10 +58,10 @@ def test_save_pretrained_on_every_rank_replaces_a_model_in_several_files(ranks, 
 
 def test_save_pretrained_on_one_rank_needs_whole_tensors_and_else_changes_nothing(ranks, tmp_path):
     def run(world, gathering):
-        model = shard(copy.deepcopy(new)).module
+        model = sm.shard(copy.deepcopy(new))
         state = gathered(model.state_dict()) if gathering else model.state_dict()
         if world.rank == 0:
-            save_pretrained(model, tmp_path, state_dict=state)
+            model.save_pretrained(tmp_path, state_dict=state)
 
     models.llama().save_pretrained(tmp_path, max_shard_size=4000)
     before, new = files_in(tmp_path), models.llama(tie_word_embeddings=True)
@@ -113,7 +112,7 @@ def test_ctrl_c_lets_a_load_or_a_save_finish_and_a_second_one_abandons_it(tmp_pa
             sm.save(tmp_path, net(presses), extra=extra)
     assert sm.load(tmp_path, net()) == "finished"
     model = net(5)
-    signalling(monkeypatch, checkpoint_models, "fill", signal.SIGINT)
+    signalling(monkeypatch, filling, "fill", signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         sm.load(tmp_path, model)
     assert_equal(snapshot(model), snapshot(net(1)))

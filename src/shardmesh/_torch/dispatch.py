@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OperatorMode", "leaves", "map_only", "operator_name", "without_modes", "written_arguments"]
@@ -15,6 +15,10 @@ class OperatorMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operator imports the compiler, which takes seconds.
+
+    def is_active(self) -> bool:
+        """False outside its `with` block, inside its own handler, and under `without_modes`."""
+        return self in _get_current_dispatch_mode_stack()
 
 
 def operator_name(operator: Any) -> str:

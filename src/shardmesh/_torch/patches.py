@@ -31,6 +31,7 @@ class Patch(Enum):
     FOREACH_TYPES = "The types that foreach code accepts"
     OPTIMIZER_HOOKS = "Hooks around every optimizer's step"
     MODULE_REGISTRATION = "A hook on adding a submodule"
+    EMPTY_PARAMETERS = "Writes to parameters without memory"
 
     def __init__(self, title: str) -> None:
         self._install: Installer | None = None

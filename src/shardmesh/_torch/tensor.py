@@ -28,6 +28,13 @@ UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
 SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
 BATCH_NORMS = [torch._native_batch_norm_legit, torch.ops.aten._batch_norm_with_update, torch._batch_norm_impl_index]
 HAS_COMPATIBLE_TYPE = torch._has_compatible_shallow_copy_type
+MODULE_CONVERSION = "_apply"  # The method of a module behind `to`, `float` and the like.
+SKIPPING_INITIALISERS = (
+    "_no_grad_trunc_normal_",
+    "dirac_",
+    "orthogonal_",
+    "sparse_",
+)  # Of `nn.init`, for meta tensors.
 VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 
 

@@ -1,10 +1,8 @@
-"""Uses of Python's garbage collector."""
+"""Pauses Python's garbage collector while we build large tables. No user's code runs meanwhile."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
-
-from torch import Tensor
 
 
 @contextlib.contextmanager
@@ -17,14 +15,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-@contextlib.contextmanager
-def new_tensors() -> Iterator[list[Tensor]]:
-    """Afterwards the list has every live tensor that was made in the block, and perhaps others."""
-    found: list[Tensor] = []
-    with collector_paused():  # So they are all in the youngest generation, unless someone collects by hand.
-        collections = gc.get_stats()
-        yield found
-        objects = gc.get_objects(0 if gc.get_stats() == collections else None)
-    found += [x for x in objects if issubclass(type(x), Tensor)]

@@ -11,18 +11,19 @@ from torch.optim import Optimizer
 from shardmesh._random import set_random_state
 from shardmesh._torch.loading import customises_loading
 from shardmesh.checkpoint.background import finish_saving
-from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike, as_folder
 from shardmesh.checkpoint.interrupts import uninterrupted
 from shardmesh.checkpoint.manifest import NAME, Manifest
-from shardmesh.checkpoint.models import allocate, fill_all, listed, plain_name, tensors_of, unwrap
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, restore_optimizer
-from shardmesh.checkpoint.ranks import CheckpointNotFoundError, alone, everyone, holders
 from shardmesh.checkpoint.reader import Reader
-from shardmesh.checkpoint.tensorfile import Files, Source
+from shardmesh.checkpoint.tensorfile import Files
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import all_gather_json, raising_together, together
-from shardmesh.errors import CheckpointError, CommunicationError
+from shardmesh.deferred.empty import initial_values
+from shardmesh.deferred.models import allocate, fill_all, listed, plain_name, tensors_of, unwrap
+from shardmesh.deferred.ranks import alone, everyone, holders
+from shardmesh.deferred.sources import Source
+from shardmesh.errors import CheckpointError, CheckpointNotFoundError, CommunicationError
 from shardmesh.tensor import DTensor, histories_of
 
 _ATTEMPTS = 5
@@ -132,7 +133,7 @@ class _Loading:
             del state[keys[name]]
         own, sources, needs_modules = set(map(id, live.values())), {}, bool(self._hooked)
         for name, node in saved.items():
-            x = state.get(keys.get(name))
+            x: Any = state.get(keys.get(name, name))
             if nn.parameter.is_lazy(x):
                 self._refuse(f"{name!r} has no shape yet. Run one forward before loading a lazy module.")
             dense = isinstance(node, dict) and "$tensor" in node and isinstance(x, Tensor)

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.datafile import DataFile, blocks_in, damaged
-from shardmesh.checkpoint.ranks import CheckpointNotFoundError
-from shardmesh.checkpoint.tensorfile import BLOCK, Files, Stored, box_shape, digest, overlap
-from shardmesh.errors import CheckpointError
+from shardmesh.checkpoint.tensorfile import BLOCK, Files, Stored, digest
+from shardmesh.deferred.sources import box_shape, overlap
+from shardmesh.errors import CheckpointError, CheckpointNotFoundError
 from shardmesh.layout import Box
 
 NAME = "manifest.json"
@@ -160,7 +161,8 @@ class Manifest:
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
         try:
-            yield
+            with collector_paused():
+                yield
         except CheckpointError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
@@ -306,6 +308,7 @@ class Manifest:
     def _keys(self, sections: Sequence[str]) -> list[str]:
         return [key for key in self._tensors if key.partition("/")[0] in sections]
 
+    @collector_paused()
     def check_tensors(self) -> None:
         """Checks the entry of every tensor, without reading any data file."""
         for key, variants in self._tensors.items():

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardmesh.checkpoint.models import listed, move, plain_name
 from shardmesh.checkpoint.reader import Reader
 from shardmesh.checkpoint.values import Refer, decode, encode
+from shardmesh.deferred.models import listed, move, plain_name
 from shardmesh.errors import CheckpointError
 from shardmesh.tensor import DTensor
 

@@ -18,11 +18,12 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from shardmesh.checkpoint.collector import collector_paused
 from shardmesh.checkpoint.manifest import dtype_name
-from shardmesh.checkpoint.models import shard_of
-from shardmesh.checkpoint.tensorfile import box_shape
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import broadcast_json, gather_json, on_first
+from shardmesh.deferred.models import shard_of
+from shardmesh.deferred.sources import box_shape
 from shardmesh.errors import CheckpointError
 from shardmesh.layout import Layout
 from shardmesh.tensor import DTensor, checksum
@@ -82,9 +83,11 @@ def plan(held: dict[str, Holding], group: Group) -> tuple[list[str], Assignment 
     votes = votes_on(outline, held)
     totals = group.all_reduce(votes, label="save: common tensors") if group.size > 1 else votes
     common = common_layouts(outline, held, totals, group.size)
-    reports = gather_json(group, "save: reports", report_of(held, common))
+    with collector_paused():
+        reports = gather_json(group, "save: reports", report_of(held, common))
     assignment = None
 
+    @collector_paused()
     def decide() -> dict[str, list[int] | None]:
         nonlocal assignment
         assignment = assign(held, common, [parse_report(report) for report in reports])
@@ -215,7 +218,8 @@ def assign(first: Mapping[str, Holding], common: Mapping[str, int], reports: Seq
     # The largest go first, and the small ones even out the rest. Frozen ones take turns of their own, and so land in
     # the same files at every save.
     for key in sorted(values, key=lambda key: -values[key][0][0].nbytes):
-        variants, writers = [], []
+        variants: list[dict[str, Any]] = []
+        writers = []
         for x, value in values[key]:
             copy = value.copies[0]
             if x.nbytes >= _SMALL:

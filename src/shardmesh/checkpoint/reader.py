@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from shardmesh.checkpoint.manifest import Manifest, Saved
-from shardmesh.checkpoint.models import fill, shard_of
-from shardmesh.checkpoint.tensorfile import BLOCK, read_whole, whole_box
+from shardmesh.checkpoint.tensorfile import BLOCK
 from shardmesh.checkpoint.values import decode
 from shardmesh.comm import Group
+from shardmesh.deferred.models import fill, shard_of
+from shardmesh.deferred.sources import read_whole, whole_box
 from shardmesh.layout import DeviceMesh, Layout, Replicate, Shard
 from shardmesh.tensor import DTensor, wrap
 

@@ -29,16 +29,17 @@ from shardmesh.checkpoint.folder import (
     writing_to,
 )
 from shardmesh.checkpoint.interrupts import uninterrupted
-from shardmesh.checkpoint.models import describe, shard_of, state_of, tensors_of, unwrap
+from shardmesh.checkpoint.models import describe, state_of
 from shardmesh.checkpoint.optimizers import Optimizers, as_list, encode_optimizer
 from shardmesh.checkpoint.planning import Holding, holdings, plan
-from shardmesh.checkpoint.ranks import holders
 from shardmesh.checkpoint.reader import encode_layout
 from shardmesh.checkpoint.tensorfile import Files, digest
 from shardmesh.checkpoint.values import encode
 from shardmesh.comm import Group, Handle
 from shardmesh.comm.agreement import all_gather_json, gather_json, on_first, raising_together, together
 from shardmesh.comm.pages import fresh
+from shardmesh.deferred.models import shard_of, tensors_of, unwrap
+from shardmesh.deferred.ranks import holders
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.tensor import DTensor, histories_of
 

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
 from shardmesh.checkpoint.folder import sync_descriptor
+from shardmesh.deferred.sources import whole_box
 from shardmesh.errors import CheckpointError
 from shardmesh.layout import Box
 
@@ -39,43 +39,6 @@ _LONG_ROW = 64 << 10
 _OPEN_FILES = 128
 
 Spec = tuple[str, torch.dtype, Sequence[int]]
-
-
-class Source(Protocol):
-    """A tensor of which any part can be fetched."""
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def shape(self) -> Sequence[int]: ...
-
-    def read(self, box: Box, out: Tensor) -> None:
-        """Copies `tensor[box]` into `out`, which may have any strides, dtype and device."""
-
-
-def whole_box(shape: Sequence[int]) -> Box:
-    return tuple(slice(0, length) for length in shape)
-
-
-def box_shape(box: Box) -> list[int]:
-    return [side.stop - side.start for side in box]
-
-
-def overlap(first: Box, second: Box) -> tuple[Box, Box] | None:
-    """What two boxes share, counted from the corner of each."""
-    sides = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second)]
-    if any(start >= stop for start, stop in sides):
-        return None
-    a, b = (tuple(slice(lo - s.start, hi - s.start) for (lo, hi), s in zip(sides, box)) for box in (first, second))
-    return a, b
-
-
-def read_whole(source: Source) -> Tensor:
-    out = torch.empty(tuple(source.shape), dtype=source.dtype, device="cpu")
-    if out.numel():
-        source.read(whole_box(source.shape), out)
-    return out
 
 
 def memory(tensor: Tensor) -> memoryview:

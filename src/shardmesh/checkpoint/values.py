@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.checkpoint.manifest import dtype_name, dtype_named
-from shardmesh.checkpoint.ranks import CheckpointTypeError
+from shardmesh.errors import CheckpointTypeError
 
 # A subclass comes before its base, and any other subclass comes back as the base.
 _SEQUENCES: dict[str, Any] = {

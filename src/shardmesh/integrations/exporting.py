@@ -16,15 +16,17 @@ from torch import Tensor, nn
 from shardmesh.checkpoint.folder import PathLike, as_folder
 from shardmesh.checkpoint.interrupts import uninterrupted
 from shardmesh.checkpoint.manifest import Manifest
-from shardmesh.checkpoint.models import listed, plain_name, state_of, tensors_of, unwrap
-from shardmesh.checkpoint.ranks import alone, holders
-from shardmesh.checkpoint.tensorfile import BLOCK, Files, Source, digest, whole_box
+from shardmesh.checkpoint.models import state_of
+from shardmesh.checkpoint.tensorfile import BLOCK, Files, digest
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import all_gather_json, raising_together
+from shardmesh.deferred.lazy import Conversion, source_of
+from shardmesh.deferred.models import listed, plain_name, tensors_of, unwrap
+from shardmesh.deferred.ranks import alone, holders
+from shardmesh.deferred.sources import Held, Source, whole_box
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.integrations import hub_files
 from shardmesh.integrations.hub_files import Contents, Tensors
-from shardmesh.integrations.lazy import Conversion, Held, source_of
 from shardmesh.tensor import DTensor, histories_of
 
 _SIMPLE_INITIALISATION: dict[str, Any] = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}

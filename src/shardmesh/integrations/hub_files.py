@@ -10,15 +10,14 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from shardmesh.checkpoint.folder import claimed, create_by_renaming, sync, writing_to
-from shardmesh.checkpoint.tensorfile import CODES, Files, Source, Writer, header
+from shardmesh.checkpoint.tensorfile import CODES, Files, Writer, header
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import on_first
+from shardmesh.deferred.graph import Evaluation, inputs_of
+from shardmesh.deferred.sources import Held, Source
 from shardmesh.errors import CheckpointError
-from shardmesh.integrations.lazy import Held, evaluate, origins
-from shardmesh.tensor import DTensor
 
 _STAGING = ".shardmesh-export"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -85,18 +84,18 @@ def write(folder: Path, contents: Contents, group: Group) -> None:
         step(lambda: stack.enter_context(_staged(folder, group.config.timeout / 2)))
         step(lambda: contents.add_configs(staging))
         step(lambda: _refuse_mixture(folder, contents))
-        known: dict[int, Any] = {}
+        inputs: set[int] = set()
         for file, tensors in files.items():
             # The widest elements come first, which keeps each tensor aligned.
             tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
             step(lambda: begin(staging / file, tensors))  # noqa: B023
             for source in tensors.values():
-                if any(id(origin) not in known for origin in origins(source)):
-                    known.clear()
-                    for origin in origins(source):
-                        if isinstance(origin, Held) and isinstance(origin.tensor, DTensor):
-                            evaluate(origin, known)
-                step(lambda: writers[-1].append(evaluate(source, known)))  # noqa: B023
+                needed = inputs_of(source)
+                if not needed or not inputs.issuperset(map(id, needed)):  # Parts of one weight share one gather.
+                    inputs = set(map(id, needed))
+                    evaluation = Evaluation()  # The last weight goes before the next one comes.
+                    evaluation = Evaluation({id(x): x.whole() for x in needed if isinstance(x, Held)})
+                step(lambda: writers[-1].append(*evaluation.compute(source)))  # noqa: B023
             step(current.close)
         step(lambda: _publish(folder, files))
 

@@ -11,16 +11,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from shardmesh.checkpoint.collector import collector_paused
-from shardmesh.checkpoint.empty import initial_values
 from shardmesh.checkpoint.folder import PathLike
-from shardmesh.checkpoint.models import allocate, fill_all, tensors_of
-from shardmesh.checkpoint.ranks import alone, everyone
-from shardmesh.checkpoint.tensorfile import Files, Source
+from shardmesh.checkpoint.tensorfile import Files
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import together
+from shardmesh.deferred.empty import initial_values
+from shardmesh.deferred.lazy import Conversion, realise, release, source_of
+from shardmesh.deferred.models import allocate, fill_all, tensors_of
+from shardmesh.deferred.ranks import alone, everyone
+from shardmesh.deferred.sources import Held, Source
 from shardmesh.errors import CheckpointError
-from shardmesh.integrations.lazy import Conversion, Held, realise, release, source_of
 from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.apply import as_mesh, shard
 from shardmesh.parallel.fsdp import FSDPConfig
@@ -37,7 +37,6 @@ _REFUSED = {
 _patching = threading.RLock()
 
 
-@collector_paused()
 def from_pretrained(
     cls: Any,
     name: PathLike,

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
+from shardmesh._torch.dispatch import without_modes
 from shardmesh.comm import Group, init
 from shardmesh.comm.agreement import raising_together
 from shardmesh.layout import DeviceMesh
@@ -25,6 +26,7 @@ B = TypeVar("B")
 _ATTRIBUTES = ("sharding_plan", "sharding_mesh", "no_sync")
 
 
+@without_modes()  # It may be called inside `empty_init`.
 def shard(
     model: M,
     mesh: DeviceMesh | Group | Mapping[str, int] | None = None,

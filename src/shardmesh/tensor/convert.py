@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardmesh._nested import tensors_in
 from shardmesh._torch import tensor as private
+from shardmesh._torch.dispatch import without_modes
 from shardmesh.layout import DeviceMesh, Layout, Placement
 from shardmesh.tensor.dtensor import STATE, DTensor, rebind, shard_as, wrap
 from shardmesh.tensor.partials import leave_partial
@@ -18,6 +19,7 @@ Placements = Sequence[Placement]
 
 
 @private.hide_from_compiler
+@without_modes()  # It may be called inside `empty_init`.
 def distribute(full: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
     """A DTensor with the values of the first rank's `full`. It is a leaf, and requires grad if `full` does.
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from shardmesh._torch.autograd import share_contents
+from shardmesh._torch.dispatch import without_modes
 from shardmesh.comm import Group
 from shardmesh.errors import CommunicationError
 from shardmesh.layout import DeviceMesh
@@ -30,6 +31,7 @@ class FSDP(nn.Module):
     mesh: DeviceMesh
     _sharding: Sharding | None
 
+    @without_modes()  # It may be called inside `empty_init`.
     def __init__(
         self, model: nn.Module, config: FSDPConfig | None = None, mesh: DeviceMesh | Group | None = None
     ) -> None:

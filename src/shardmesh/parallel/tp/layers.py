@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from shardmesh._torch.dispatch import without_modes
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Shard
 from shardmesh.parallel.check import Check
@@ -86,6 +87,7 @@ def _shard(dim: int, features: int, heads: int | None, mesh: DeviceMesh) -> Shar
     return Shard(dim, heads and by_heads(heads, mesh.size))
 
 
+@without_modes()  # It may be called inside `empty_init`.
 def _place(layer: nn.Module, mesh: DeviceMesh, **shards: Shard) -> Entry:
     require_same_model(mesh.group(), type(layer).__name__, {"layer": layer.extra_repr()})
     entry = split_parameters(

@@ -1,4 +1,4 @@
-"""Who takes part in a save or load."""
+"""Who takes part in a save, a load or `materialize`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,18 +7,9 @@ import torch.distributed as dist
 
 from shardmesh.comm import CommunicationConfig, Group, RankLocal, world
 from shardmesh.comm.job import connect
-from shardmesh.errors import CheckpointError
 from shardmesh.tensor import DTensor
 
 _alone: RankLocal[Group | None] = RankLocal(lambda: None)
-
-
-class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
-    """No save has been completed at this path."""
-
-
-class CheckpointTypeError(CheckpointError, TypeError):
-    """A value cannot be saved without pickling it."""
 
 
 def alone() -> Group:

@@ -23,6 +23,7 @@ RUNS = {
     "dtensor": "dtensor",
     "collectives": "collectives",
     "hosts": "hosts",
+    "control": "control",
     "torch-backend": "torch_backend",
     "checkpoints": "checkpoints --rounds 3",
     "checkpoints-commands": "checkpoints --commands --rounds 2",

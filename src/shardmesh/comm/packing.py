@@ -64,6 +64,10 @@ def check_writable(tensors: Sequence[Tensor]) -> None:
             raise ValueError("cannot write to an expanded tensor, whose elements share memory: clone() it first")
 
 
+def as_tensor(data: bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
 def is_dense(x: Tensor) -> bool:
     return x.is_contiguous() and not x.is_conj() and not x.is_neg()
 

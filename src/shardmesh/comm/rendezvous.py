@@ -61,7 +61,8 @@ class Rendezvous:
         return f"{self.key}/{self._step}/result"
 
     def _enter(self, value: Any) -> None:
-        self._store.append(f"{self.key}/{self._step}/entries", json.dumps([self._rank, value]) + "\n")
+        line = json.dumps([self._rank, value]) + "\n"
+        self._store.append(f"{self.key}/{self._step}/entries", line)  # type: ignore[attr-defined]
 
     def _entries(self) -> dict[int, Any]:
         return dict(map(json.loads, self._store.get(f"{self.key}/{self._step}/entries").splitlines()))

@@ -117,21 +117,20 @@ class Connections:
         return [
             each.fd
             for each in psutil.Process().net_connections("tcp")
-            if _as_in_sockaddr(*each.laddr) in self._listening
-            or (each.raddr and _as_in_sockaddr(*each.raddr) in published)
+            if _is_named_in(self._listening, *each.laddr) or (each.raddr and _is_named_in(published, *each.raddr))
         ]
 
     def close(self) -> None:
         """Ends a transfer that is under way, so that it writes to no tensor after its call has raised."""
         if not self._is_busy:
-            return self._helper.stop()
+            self._helper.stop()
+            return
         with suppress(OSError):
             for descriptor in self.descriptors():
                 with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
                     if not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                         connection.shutdown(socket.SHUT_RDWR)
-        time.sleep(TICK)  # A thread that leaves Gloo only while the interpreter ends would abort the process.
-        return None
+        time.sleep(2 * TICK)  # A thread that leaves Gloo only while the interpreter ends would abort the process.
 
 
 def check_room(members: Members, count: int) -> None:
@@ -170,10 +169,11 @@ class _Addresses(dist.Store):
         pass
 
 
-def _as_in_sockaddr(ip: str, port: int) -> bytes:
-    """A port and an address as they follow each other in C. For IPv6, an empty flow label lies between."""
+def _is_named_in(published: bytes, ip: str, port: int) -> bool:
+    """Whether `published` holds this port and address as a C sockaddr does. For IPv6, a flow label lies between."""
     address = ipaddress.ip_address(ip)
-    return port.to_bytes(2) + bytes(4 if address.version == 6 else 0) + address.packed
+    pattern = port.to_bytes(2) + bytes(4 if address.version == 6 else 0) + address.packed
+    return not address.is_unspecified and pattern in published
 
 
 @contextmanager

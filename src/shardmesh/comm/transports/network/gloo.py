@@ -27,9 +27,10 @@ Runs = Sequence[Tensors]
 Step = list[tuple[int, slice]]
 """Indices of tensors, each with the slice to take of every rank's run."""
 
-_SMALL = 256 << 10
-"""A collective of up to this many bytes, and `_SMALL_PER_RANK` for each rank, travels with its headers."""
-_SMALL_PER_RANK = 256
+_SMALL = 1 << 20
+"""A collective travels with its headers if that has no leader send more than about this many bytes."""
+_FACTS = 2 << 10
+"""So does an all-gather of this many bytes a rank, however large the group: that is how groups are made."""
 _PACKED = 32 << 10
 """Tensors of up to this many bytes are cheaper to copy into one message than to send one by one."""
 _ADDRESS_BYTES = 1024
@@ -71,7 +72,7 @@ class _Parcel:
 class GlooTransport(HeaderExchange):
     def __init__(self, members: Members, hosts: Sequence[Sequence[int]]) -> None:
         super().__init__(members, hosts)
-        self._small = _SMALL + _SMALL_PER_RANK * self.size
+        self._small = _SMALL // (len(hosts) - 1 or 1).bit_length()
         self._scratch = Scratch()
         self._connections: Connections | None = None
         self._seats = {rank: seat for host in hosts for seat, rank in enumerate(host)}
@@ -102,7 +103,7 @@ class GlooTransport(HeaderExchange):
 
     def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         with self.collective(call):
-            if call.nbytes <= self._small:
+            if call.nbytes <= max(self._small, _FACTS * self.size):
                 return self._all_gather_small(call, inputs, outputs)
             self._begin_large(call, self._partners)
             self._gather(call, inputs, _runs(outputs, call.counts))

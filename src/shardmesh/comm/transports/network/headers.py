@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call, ReduceOp, fold, widened
-from shardmesh.comm.packing import copy_bytes
+from shardmesh.comm.packing import as_tensor, copy_bytes
 from shardmesh.comm.transports.base import Tensors
 from shardmesh.comm.transports.network.wire import Combine, Wire
 
@@ -113,10 +113,6 @@ class _Layout:
             else torch.empty(0, dtype=dtype, device="cpu")
             for dtype, count, start in self._places
         ]
-
-
-def as_tensor(data: bytearray) -> Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def address_of(data: bytearray) -> int:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import Call, ReduceOp, widened
+from shardmesh.comm.packing import as_tensor
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport
 from shardmesh.comm.transports.network.gloo import Counts, GlooBackend, GlooTransport, Runs
-from shardmesh.comm.transports.network.headers import DigestsDiffer, as_tensor
+from shardmesh.comm.transports.network.headers import DigestsDiffer
 from shardmesh.comm.transports.shm import ShmBackend, segment
 from shardmesh.errors import CommunicationError, PeerLostError
 

@@ -26,7 +26,7 @@ from shardmesh.comm.transports.network.listener import Address, Message, Selecto
 Watch = Callable[[float], None]
 """Runs at every tick of a wait. It takes when the wait began, and raises if the wait should end."""
 
-TICK = 0.1
+TICK = 0.05
 _CHUNK = 256 << 10
 
 
@@ -62,7 +62,7 @@ class Link:
             try:
                 with suppress(BlockingIOError):
                     connection.connect((self._address.ip, self._address.port))
-                _wait_until_writable(connection, watch)
+                self._wait_until_writable(connection, watch)
                 if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                     raise OSError(code, os.strerror(code))
                 connection.sendall(encode({"token": self._address.token, **self._greeting}))
@@ -76,7 +76,7 @@ class Link:
             try:
                 data = data[self._outgoing.send(data) :]
             except BlockingIOError:
-                _wait_until_writable(self._outgoing, watch)
+                self._wait_until_writable(self._outgoing, watch)
             except OSError:
                 raise LinkEnded from None
 
@@ -105,10 +105,13 @@ class Link:
         if self._incoming is not None:
             return None
         if self._refused_at is None and self._outgoing is not None and not self._connecting.locked():
-            with suppress(BlockingIOError):
-                with suppress(ConnectionError):
-                    self._outgoing.recv(1)  # The peer never writes here, so only the end makes this return.
-                self._refused_at = time.monotonic()
+            try:
+                self._outgoing.recv(1)  # The peer never writes here, so only the end makes this return.
+            except BlockingIOError:
+                return None
+            except OSError:
+                pass
+            self._refused_at = time.monotonic()
         return self._refused_at
 
     async def serve(self, connection: socket.socket) -> None:
@@ -118,10 +121,7 @@ class Link:
         self._accepted.set()
         while not self._ended:
             await readable(connection)
-            if not self._was_read and self._reading.acquire(False):
-                with suppress(LinkEnded):
-                    self._take_chunk()
-                self._reading.release()
+            if not self._was_read and self._take_if_free():
                 continue
             self._was_read = True
             while self._was_read:
@@ -133,6 +133,18 @@ class Link:
         self._unread.clear()
         if self._outgoing is not None:
             self._outgoing.close()
+
+    def _take_if_free(self) -> bool:
+        """Keeps what has arrived for a later `read`. False if another thread is reading, or the link has ended."""
+        if not self._reading.acquire(False):
+            return False
+        try:
+            self._take_chunk()
+        except LinkEnded:
+            return False
+        finally:
+            self._reading.release()
+        return True
 
     def _take_chunk(self) -> bool:
         if count := self._receive(buffer := memoryview(bytearray(_CHUNK))):
@@ -160,9 +172,20 @@ class Link:
         while not self._arrivals.select(TICK):
             watch(started)
 
-
-def _wait_until_writable(connection: socket.socket, watch: Watch) -> None:
-    started, selector = time.monotonic(), Selector()
-    selector.register(connection, selectors.EVENT_WRITE)
-    while not selector.select(TICK):
-        watch(started)
+    def _wait_until_writable(self, connection: socket.socket, watch: Watch) -> None:
+        """The peer may be writing too, and would not read before it is done. So this reads meanwhile."""
+        started, selector = time.monotonic(), Selector()
+        try:
+            selector.register(connection, selectors.EVENT_WRITE)
+            if self._incoming is not None and not self._ended:
+                selector.register(self._incoming, selectors.EVENT_READ)
+        except ValueError:  # Another thread has just closed one.
+            return watch(started)
+        while True:
+            ready = [key.fileobj for key, _ in selector.select(TICK)]
+            if connection in ready:
+                return None
+            if not ready:
+                watch(started)
+            elif not self._take_if_free():
+                selector.unregister(ready[0])

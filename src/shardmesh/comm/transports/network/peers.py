@@ -38,7 +38,7 @@ class Lane(StrEnum):
     MAIL = "mail"
 
 
-_REST = {Lane.COLLECTIVE: TICK, Lane.MAIL: 0.005}
+_REST = {Lane.COLLECTIVE: 2 * TICK, Lane.MAIL: 0.005}
 """A sender of large mail waits for the listener. The ranks of a collective come to read by themselves."""
 
 
@@ -103,7 +103,8 @@ class Peers:
 
     def roll_call(self, ranks: Collection[int]) -> dict[int, tuple[int, str]]:
         """For each of `ranks` that answers: how many collectives it has entered, and what it waits in."""
-        replies = self.listener.submit(self._tell_all(ranks, {"ask": True}, _ANSWER_SECONDS, has_reply=True)).result()
+        asking = self.listener.submit(self._tell_all(ranks, {"ask": True}, _ANSWER_SECONDS, has_reply=True))
+        replies = asking.result(timeout=60 + len(ranks))  # Another thread may close the group, and stop the listener.
         return {rank: (reply["entered"], reply["waits"]) for rank, reply in zip(ranks, replies) if reply}
 
     def close(self, lost: int | None = None, missing: Sequence[tuple[int, str]] = ()) -> None:
@@ -156,7 +157,7 @@ class Peers:
         self._serving.add(task)
         task.add_done_callback(self._serving.discard)
         await self.link(peer, lane).serve(connection)
-        await asyncio.sleep(TICK)  # A farewell is sent first, but on a connection of its own.
+        await asyncio.sleep(2 * TICK)  # A farewell is sent first, but on a connection of its own.
         await self._hear(Departure(peer, finished=None))
 
     async def _hear(self, departure: Departure) -> None:

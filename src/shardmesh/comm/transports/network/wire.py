@@ -231,11 +231,11 @@ class Wire(Transport):
         return self.lost(departure.rank, "left")
 
     def _first_failure(self) -> Departure | None:
-        """The earliest departure that was not an orderly one."""
-        departures = (each for each, _ in self._peers.departures.values())
-        return next(
-            (each for each in departures if each.finished is None or each.lost is not None or each.missing), None
-        )
+        """The earliest departure that could have made others leave."""
+        for each, _ in self._peers.departures.values():
+            if each.finished is None or each.finished < self.sequence or each.lost is not None:
+                return each
+        return None
 
     def _timeout(self, text: str, missing: Sequence[tuple[int, str]]) -> CommunicationTimeoutError:
         waits: Mapping[int, str] = {self.members.ranks[rank]: words for rank, words in missing if words}

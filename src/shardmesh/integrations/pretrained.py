@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardmesh.checkpoint.folder import PathLike
 from shardmesh.checkpoint.tensorfile import Files
 from shardmesh.comm import Group
-from shardmesh.comm.agreement import together
+from shardmesh.comm.agreement import raising_together, together
 from shardmesh.deferred.empty import initial_values
 from shardmesh.deferred.lazy import Conversion, realise, release, source_of
 from shardmesh.deferred.models import allocate, fill_all, tensors_of
@@ -72,47 +72,60 @@ def from_pretrained(
         mesh = everyone()
     mesh = None if mesh is None else as_mesh(mesh)
     group = mesh.group() if mesh else alone()
-    device = torch.device((config and config.device) or torch.get_default_device())
-    built: list[Any] = []
+    built: list[nn.Module] = []
     with Files() as files:
-        together(group, "from_pretrained", lambda: built.extend(_build(cls, name, files, prepare, kwargs)))
-        model, pairs = built
-        if mesh is not None:
-            # Tensor parallelism alone needs no FSDP just to name the device, which `allocate` is told.
-            only_splits = not mesh.data_axes and config in (None, FSDPConfig(device=device))
-            config = None if only_splits else dataclasses.replace(config or FSDPConfig(), device=device)
-            shard(model, mesh, config, tp_plan=None if tp_plan == "auto" else tp_plan)
-        read = {id(x) for x, _ in pairs}
-        pairs += initial_values(
-            model, {k: x for k, x in tensors_of(model).items() if x.is_meta and id(x) not in read}, group
-        )
-        allocate(model, device)
-        fill_all(pairs, group, "from_pretrained: read")
-    return model
+        together(group, "from_pretrained", lambda: built.append(_build(cls, name, files, prepare, kwargs)))
+        shard_and_read(built[0], mesh, config, None if tp_plan == "auto" else tp_plan)
+    return built[0]
 
 
-def _build(cls: Any, name: PathLike, files: Files, prepare: Any, kwargs: dict[str, Any]) -> tuple[nn.Module, list[Any]]:
-    """The model with its unread parameters on the meta device, and their sources."""
+def shard_and_read(
+    model: nn.Module, mesh: DeviceMesh | None, config: FSDPConfig | None, tp_plan: Mapping[str, str] | None = None
+) -> None:
+    """Shards a model whose parameters may be lazy or empty, and gives this rank's part of those its values."""
+    group = mesh.group() if mesh else alone()
+    device = torch.device((config and config.device) or torch.get_default_device())
+    with raising_together(group, "from_pretrained: buffers"):
+        pairs = _take_sources(model)
+    if mesh is not None:
+        # Tensor parallelism alone needs no FSDP just to name the device, which `allocate` is told.
+        only_splits = not mesh.data_axes and config in (None, FSDPConfig(device=device))
+        config = None if only_splits else dataclasses.replace(config or FSDPConfig(), device=device)
+        shard(model, mesh, config, tp_plan=tp_plan)
+    read = {id(x) for x, _ in pairs}
+    pairs += initial_values(
+        model, {k: x for k, x in tensors_of(model).items() if x.is_meta and id(x) not in read}, group
+    )
+    allocate(model, device)
+    fill_all(pairs, group, "from_pretrained: read")
+
+
+def _build(cls: Any, name: PathLike, files: Files, prepare: Any, kwargs: dict[str, Any]) -> nn.Module:
     on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_cpu:
-        with _lazily(files):
+        with loading_lazily(files):
             model = cls.from_pretrained(name, **kwargs)
         if prepare is not None:
             prepared = prepare(model)
             model = model if prepared is None else prepared
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an nn.Module from {'prepare' if prepare else cls}, but got {type(model).__name__}.")
+    return model
+
+
+def _take_sources(model: nn.Module) -> list[tuple[Tensor, Source]]:
+    """Leaves the model's unread parameters on the meta device, and returns each with its source."""
     for module in model.modules():
         for x in (*module.buffers(recurse=False), *vars(module).values()):
             realise(x)
-    pairs = [(p, source) for p in model.parameters() if (source := source_of(p))]
+    pairs: list[tuple[Tensor, Source]] = [(p, source) for p in model.parameters() if (source := source_of(p))]
     for p, _ in pairs:
         release(p, torch.empty(p.shape, dtype=p.dtype, device="meta"))
-    return model, pairs
+    return pairs
 
 
 @contextlib.contextmanager
-def _lazily(files: Files) -> Iterator[None]:
+def loading_lazily(files: Files) -> Iterator[None]:
     """Hands transformers lazy tensors at the point where it has found the files and is about to read them."""
     from transformers import PreTrainedModel
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench opdb kills train test lint stress zoo
+.PHONY: bench opdb kills programs signals train test lint stress zoo
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
@@ -15,6 +15,12 @@ bench: .venv/.bench
 
 kills: .venv/.dev
 	$(BIN)/python -m tests.checkpoint.kills $(ARGS)
+
+programs: .venv/.dev
+	$(BIN)/python -m tests.parallel.programs $(ARGS)
+
+signals: .venv/.dev
+	$(BIN)/python -m tests.checkpoint.signals $(ARGS)
 
 opdb: .venv/.dev
 	$(BIN)/python -m tests.tensor.opdb $(ARGS)

@@ -1,5 +1,7 @@
 """Fixtures that run a function on several ranks."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -11,8 +13,8 @@ POOL_SIZE = 4
 PRELOAD = ["shardmesh.integrations", "shardmesh.testing", "shardmesh.tracing", "torch._dynamo"]
 
 
-@pytest.fixture(scope="session")
-def ranks():
+@contextlib.contextmanager
+def pooled_ranks():
     """`ranks(fn, size, *args, backend="simulated", config=None)` returns each rank's `fn(world, *args)`.
 
     Real ranks come from one pool of processes, with a new world for each call. The pool is replaced when a test
@@ -34,9 +36,17 @@ def ranks():
                 pool.close()
                 pool = None
 
-    yield run
-    if pool:
-        pool.close()
+    try:
+        yield run
+    finally:
+        if pool:
+            pool.close()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    with pooled_ranks() as run:
+        yield run
 
 
 @pytest.fixture(scope="session")

@@ -221,7 +221,7 @@ def _without_dropout(model: nn.Module) -> nn.Module:
 def _data_group(model: nn.Module, mesh: DeviceMesh) -> Group:
     """The ranks that get other batches than this one."""
     alike = {axis for axis, name in enumerate(mesh.names) if name not in mesh.data_axes}
-    parameters = list(model.parameters())
+    parameters: list[Tensor] = list(model.parameters())
     histories = histories_of(parameters)
     data = {rank for history in histories if history.data_mesh for rank in history.data_mesh.ranks}
     for other in {parameter.mesh for parameter in parameters if isinstance(parameter, DTensor)}:

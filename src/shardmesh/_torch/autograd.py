@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,11 @@ no_torch_function = torch._C._disabled_torch_function_impl
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def context_of_backward() -> Context | None:
+    """The context variables of the thread that started the running backward, which a GPU runs on another thread."""
+    return torch._C._get_obj_in_tls("context") if in_backward() and torch._C._is_key_in_tls("context") else None
 
 
 def next_node_number() -> int:

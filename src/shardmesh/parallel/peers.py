@@ -142,7 +142,7 @@ class Peers:
         least, greatest = extremes(group, label, mine)
         harm, error = Harm(greatest[4] // 2), None
         if least[:3] != greatest[:3]:
-            seen = all_gather_json(group, label, [digest, dict(report.facts), notes, pending])
+            seen: list[Any] = all_gather_json(group, label, [digest, dict(report.facts), notes, pending])
             found, error = self._judge(label, *zip(*seen))
             harm = max(harm, found)
             if _counts_differ([theirs[3] for theirs in seen]):

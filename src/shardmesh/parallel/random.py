@@ -34,7 +34,7 @@ class RandomState:
     def hash(self) -> int:
         """31 bits that are the same in every process with this state."""
         digest = xxhash.xxh32()
-        digest.update(json.dumps(self._state, default=lambda array: digest.update(np.asarray(array))).encode())
+        digest.update(json.dumps(self._state, default=lambda array: digest.update(np.asarray(array).data)).encode())
         return digest.intdigest() >> 1
 
     def adopt_first(self, group: Group) -> None:

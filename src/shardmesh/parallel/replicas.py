@@ -161,13 +161,15 @@ class Replicas(History):
             self.same_batch.discard_notes()
 
     def watch_gradient(self, whole: Tensor) -> None:
+        peers, place = self.same_batch, whole.output_nr
+        if peers is None or whole.grad_fn is None or whole.is_nested or not whole.numel():
+            return
+
         def hook(gradients: Any) -> None:
             if (gradient := gradients[place]) is not None and not is_batched(gradient):
                 peers.note(Subject.LOSSES, "gradient of a result", gradient.detach().to_dense())
 
-        if (peers := self.same_batch) and whole.grad_fn is not None and whole.numel() and not whole.is_nested:
-            place = whole.output_nr
-            whole.grad_fn.register_prehook(hook)  # Unlike a tensor's hook, it is silent if `autograd.grad` stops here.
+        whole.grad_fn.register_prehook(hook)  # Unlike a tensor's hook, it is silent if `autograd.grad` stops here.
 
     # Comparing
 

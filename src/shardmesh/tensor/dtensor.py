@@ -192,7 +192,7 @@ class DTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
         if not self.is_leaf:
             raise RuntimeError("Only graph leaves can be deep-copied. Call detach() first.")
-        values = self.detach().clone()
+        values: Any = self.detach().clone()
         twin = memo[id(self)] = wrap(shard_as(values, self.sharding, "deepcopy").contiguous(), self.sharding)
         twin.requires_grad_(self.requires_grad)
         twin._provenance = values._provenance

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
+from shardmesh._torch.autograd import context_of_backward
 from shardmesh.comm import Group, init
 from shardmesh.comm.agreement import report_failure, together
 from shardmesh.errors import CommunicationError
@@ -79,12 +80,12 @@ class TensorParallel:
     @staticmethod
     def try_current() -> "TensorParallel | None":
         """The innermost context, or None outside all."""
-        stack = _stack.get()
+        stack = _stack.get() or (context_of_backward() or {}).get(_stack)
         return stack[-1] if stack else None
 
     @staticmethod
     def is_active() -> bool:
-        return bool(_stack.get())
+        return TensorParallel.try_current() is not None
 
     @property
     def mesh(self) -> DeviceMesh:

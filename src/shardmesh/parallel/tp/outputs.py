@@ -23,7 +23,7 @@ class ModelForward(Forward):
 
     @hide_from_compiler
     def hand_out(self, result: Any) -> Any:
-        call = self.entry and self.entry.current
+        call = None if self.entry is None else self.entry.current
         is_generating = call is not None and (call.is_generate or call.outer is not None)
 
         def leave(x: Any) -> Tensor:

@@ -16,13 +16,14 @@ _FIRST_HOOK = -1
 class _Keywords(dict[str, Any]):
     """The keyword arguments of a step. No hook runs when a step raises, but these are dropped then."""
 
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        super().__init__(keywords)
+        self.waiting: dict[Callable[[], None], int] = {}
+
 
 class _Thread(threading.local):
     running: Callable[[], _Keywords | None] = staticmethod(lambda: None)
     unfinished = False
-
-    def __init__(self) -> None:
-        self.waiting: dict[Callable[[], None], int] = {}
 
 
 _thread = _Thread()
@@ -35,9 +36,9 @@ def is_stepping() -> bool:
 
 def after_step(callback: Callable[[], None], order: int = 0) -> bool:
     """Whether a step is running. If so, `callback` runs once when it ends, lowest order first."""
-    if not is_stepping():
+    if (step := _thread.running()) is None:
         return False
-    _thread.waiting[callback], _thread.unfinished = order, True
+    step.waiting[callback], _thread.unfinished = order, True
     return True
 
 
@@ -59,10 +60,12 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return args, keywords
 
 
-def _end(*_: object) -> None:
-    waiting, _thread.waiting, _thread.running = _thread.waiting, {}, _Thread.running
-    for callback in sorted(waiting, key=waiting.__getitem__):
-        callback()
+def _end(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    _thread.running = _Thread.running
+    if isinstance(kwargs, _Keywords):  # If another hook has replaced them, no write has waited.
+        waiting, kwargs.waiting = kwargs.waiting, {}
+        for callback in sorted(waiting, key=waiting.__getitem__):
+            callback()
     _thread.unfinished = False
 
 

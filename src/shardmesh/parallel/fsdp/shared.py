@@ -66,6 +66,8 @@ class SharedWeights:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        if self._writing:
+            after_step(self.end_writing)  # The step that began the write may have raised.
         if self._writing or self._shared_count is None:
             yield
             return

@@ -13,18 +13,18 @@ mesh = sm.DeviceMesh({"dp": -1, "tp": 2})
 config = LlamaConfig(vocab_size=100, hidden_size=48, intermediate_size=96, num_hidden_layers=2, num_attention_heads=3)
 
 model = LlamaForCausalLM(config).to(sm.device())
-model = sm.FSDP(sm.parallelize(model, mesh["tp"]), mesh=mesh["dp"])
+model = sm.shard(model, mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, fused=True)
 
-data = mesh.group("dp")  # one batch for each pair
-batch = torch.randint(100, (4, 16), generator=torch.Generator().manual_seed(data.rank)).to(sm.device())
+generator = torch.Generator().manual_seed(mesh.data_rank)  # one batch for each pair
+batch = torch.randint(100, (4, 16), generator=generator).to(sm.device())
 for step in range(5):
     loss = model(batch, labels=batch).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    mean = data.all_reduce(loss.detach(), "avg")
+    mean = world.all_reduce(loss.detach(), "avg")
     if world.rank == 0:
         print(f"step {step}  loss {mean:.3f}")
 sm.shutdown()

@@ -12,6 +12,9 @@ from shardmesh._torch.patches import Patch
 
 _FIRST_HOOK = -1
 
+step_checks: list[Callable[[Optimizer], None]] = []
+"""Each is called as a step begins, and may refuse it."""
+
 
 class _Keywords(dict[str, Any]):
     """The keyword arguments of a step. No hook runs when a step raises, but these are dropped then."""
@@ -52,6 +55,8 @@ def forget_unfinished_step() -> None:
 
 
 def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], _Keywords]:
+    for check in step_checks:
+        check(optimizer)
     if hooks := optimizer._optimizer_step_post_hooks:  # These run before global ones, and should find the step ended.
         hooks[_FIRST_HOOK] = _end
         hooks.move_to_end(_FIRST_HOOK, last=False)  # type: ignore[attr-defined]

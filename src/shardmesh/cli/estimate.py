@@ -80,7 +80,7 @@ def estimate(model: nn.Module, dp: int, tp: int, compute_dtype: torch.dtype, tok
         gradients=trained,
         optimizer=2 * trained,
         gathered=sum(gathered[bucket] for bucket in kept) + _fullest_run(passing, 1 + config.prefetch * (dp > 1)),
-        reducing=_fullest_run(list(reducing.values()), 1 + AHEAD * (dp > 1)),
+        reducing=_fullest_run(list(reducing.values()), 1 + AHEAD["cpu"] * (dp > 1)),
         sent_weights=bytes_sent("all_gather", gathers, dp),
         sent_gradients=sent_gradients,
         sent_activations=activations,

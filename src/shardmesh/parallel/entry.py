@@ -51,6 +51,7 @@ class Call(Scope):
         outer: The call of `generate` that this forward belongs to.
         device: Where the model computes, if that may not be where its weights are stored.
         meets_data_ranks: Whether the ranks with other batches all make this call too.
+        summaries_agree: Whether they have met already, and compared `Replicas.summary` as they did.
     """
 
     def __init__(self, point: "EntryPoint", args: tuple[Any, ...], kwargs: dict[str, Any], outer: "Call | None"):
@@ -59,7 +60,7 @@ class Call(Scope):
         self.args, self.kwargs, self.outer = args, kwargs, outer
         self.thread = threading.get_ident()
         self.device: torch.device | None = None
-        self.meets_data_ranks = False
+        self.meets_data_ranks = self.summaries_agree = False
         self.holds_every_part = self.is_model and not self.is_generate
 
 

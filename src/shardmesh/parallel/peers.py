@@ -127,6 +127,10 @@ class Peers:
     def note_text(self, name: str, text: str) -> None:
         self._notes.append(Note(Subject.INPUTS, name, text))
 
+    @property
+    def has_nothing_to_tell(self) -> bool:
+        return not (self._notes or self._device_notes or self._in_flight or self._late_error)
+
     def discard_notes(self) -> None:
         self._notes, self._device_notes = [], []
 

@@ -1,6 +1,5 @@
 """Works out a model's plan from the sizes of a mesh's axes. This is the one place that gives an axis its meaning."""
 
-import math
 from collections.abc import Mapping
 
 from torch import nn
@@ -11,6 +10,7 @@ from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.units import find_units
 from shardmesh.parallel.plan import ParameterSharding, ShardingPlan, local_shape
+from shardmesh.parallel.subclasses import why_whole
 from shardmesh.parallel.tp.plan import TensorParallelPlan
 
 _NOT_BUILT = {"cp": "context", "ep": "expert", "pp": "pipeline"}
@@ -50,8 +50,9 @@ def make_plan(
             dtype=parameter.dtype,
             stored={**computed[name], **(fsdp[name].placements if fsdp else {})},
             computed=computed[name],
-            gradient_axes=tuple(data_axes),
-            divisor=math.prod(data_axes.values()),
+            gradient_axes=tuple(fsdp[name].placements) if fsdp else (),
+            divisor=fsdp[name].divisor if fsdp else 1,
+            note=why_whole(parameter),
         )
         for name, parameter in parameters.items()
     }

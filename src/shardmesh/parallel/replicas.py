@@ -173,11 +173,24 @@ class Replicas(History):
 
     # Comparing
 
-    def check_call(self, label: str, report: Report | None, meets_data_ranks: bool) -> Outcome:
-        """Compares with the ranks that make this call too. With no `report`, those of this batch need not."""
+    def summary(self) -> int | None:
+        """31 bits that can travel in another exchange, in place of `check_call`'s. None if there is more to tell."""
+        is_plain = self.same_batch is None and not self._unraised
+        return (
+            self.digest % 2**31 if is_plain and self.other_batches and self.other_batches.has_nothing_to_tell else None
+        )
+
+    def check_call(self, label: str, report: Report | None, meets_data_ranks: bool, agreed: bool = False) -> Outcome:
+        """Compares with the ranks that make this call too. With no `report`, those of this batch need not.
+
+        `agreed` says that all have just shown the same `summary`.
+        """
         forget_unfinished_step()
         with_all = self._is_with_all(report, meets_data_ranks)
-        outcome = self._exchange(label, report, meets_data_ranks)
+        if agreed:
+            outcome, self._compared = Outcome(), {None: self.digest}
+        else:
+            outcome = self._exchange(label, report, meets_data_ranks)
         if outcome.error is not None:
             if outcome.harm >= Harm.WRITES and with_all:  # Whoever catches this and goes on has been told.
                 self.restart()

@@ -92,6 +92,8 @@ class DTensor(Tensor):
     @_intercepted
     def to_local(self) -> Tensor:
         """This rank's shard, which shares memory and gradients with the DTensor."""
+        if self._owner is not None:
+            self._owner.hand_out(self)
         return leave_partial(self._local, self.sharding)
 
     @_intercepted
@@ -167,6 +169,14 @@ class DTensor(Tensor):
             order = sorted(range(self.ndim), key=lambda dim: -self._local.stride()[dim])
             return torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
         return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+    def __getattr__(self, name: str) -> Any:
+        """A parameter of a subclass keeps that class's methods and properties."""
+        cls = vars(self).get("_plain_class", Tensor)
+        members = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+        if not members or hasattr(Tensor, name):
+            return object.__getattribute__(self, name)  # which raises the error that led here
+        return members[0].__get__(self, cls) if hasattr(members[0], "__get__") else members[0]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         grad = ", requires_grad=True" if self.requires_grad else ""

@@ -19,6 +19,9 @@ class MemoryOwner(Protocol):
     def writing(self) -> AbstractContextManager[Any]:
         """Encloses a call that writes owned tensors: once for the call, and on every rank, empty shards too."""
 
+    def hand_out(self, x: Any) -> None:
+        """Runs before the user is given the shard of the owned tensor `x`, through which any write goes unseen."""
+
     def settle(self) -> None:
         """Runs before `.grad` of an owned tensor is read or set."""
 

@@ -73,6 +73,9 @@ class Snapshot:
             self.base.copy_(wrap(self._copy, self._layout))
         self._seen = self._state()
 
+    def hand_out(self, x: DTensor) -> None:
+        pass
+
     def settle(self) -> None:
         pass
 

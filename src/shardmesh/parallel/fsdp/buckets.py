@@ -1,13 +1,12 @@
 """The weights that travel together, and the two collectives that move them."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardmesh.comm import Handle
-from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.weights import Weight
 
 
@@ -15,9 +14,9 @@ class Reduction(NamedTuple):
     """This rank's parts of the mean gradients of some weights."""
 
     weights: list[Weight]
-    parts: list[Tensor]
+    parts: Sequence[Tensor]
     used: set[Weight]  # those of which some rank is known to have had a gradient
-    over_replicas: Handle[list[Tensor]] | None  # the average over replicas, which runs beside later collectives
+    over_replicas: Handle[Sequence[Tensor]] | None  # the average over replicas, which runs beside later collectives
 
     def wait(self) -> None:
         if self.over_replicas is not None:
@@ -25,13 +24,17 @@ class Reduction(NamedTuple):
 
 
 class Bucket:
-    """Weights of neighbouring units that are gathered in one call, and whose gradients are reduced in one."""
+    """Weights of neighbouring units that are gathered in one call, and whose gradients are reduced in one.
 
-    def __init__(self, index: int, weights: list[Weight], groups: Groups, reduce_dtype: torch.dtype | None) -> None:
+    They lie on the same axes, and their gradients have the same divisor.
+    """
+
+    def __init__(self, index: int, weights: list[Weight], reduce_dtype: torch.dtype | None) -> None:
         self.index = index
         self.weights = weights
         self.always_gathered = weights[0].plan.always_gathered
-        self._groups = groups.settled  # the rounds have shown that every rank makes these calls
+        self._groups = weights[0].groups.settled  # the rounds have shown that every rank makes these calls
+        self._scale = self._groups.everyone.size / weights[0].plan.divisor  # from a mean over these ranks
         self._reduce_dtype = reduce_dtype
         first, last = (weight.plan.layer or "the model" for weight in (weights[0], weights[-1]))
         self.label = f"FSDP unit {first}" if first == last else f"FSDP units {first} to {last}"
@@ -93,13 +96,13 @@ class Bucket:
 
         def mine(weight: Weight) -> Tensor:
             if weight in gradients:
-                return gradients[weight]
+                return gradients[weight] if self._scale == 1 else gradients[weight] * self._scale
             return torch.zeros(weight.shape, dtype=self.reduce_dtype(weight), device=weight.device)
 
         groups, label = self._groups, self.label
         split = [weight for weight in weights if weight.plan.rows is not None]
         copied = [weight for weight in weights if weight.plan.rows is None]
-        means: list[Tensor] = []
+        means: Sequence[Tensor] = []
         over_replicas = None
         if split:
             sizes = [weight.plan.rows for weight in split]

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -15,8 +15,8 @@ from shardmesh.parallel.entry import Entry, EntryPoint, Scope
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.copies import Memo, refuse
 from shardmesh.parallel.fsdp.gathered import written_in_forward
-from shardmesh.parallel.fsdp.passes import Passes
 from shardmesh.parallel.fsdp.recompute import recomputed
+from shardmesh.parallel.fsdp.schedule import Schedule
 from shardmesh.parallel.fsdp.units import Unit
 from shardmesh.parallel.fsdp.weights import Weight
 
@@ -70,15 +70,19 @@ class PassPoint(Liftable, EntryPoint):
 class UnitForward(PassPoint):
     """Lends a unit its whole weights for the length of its `forward`."""
 
-    def __init__(self, unit: Unit, entry: Entry, passes: Passes, recompute: bool) -> None:
+    def __init__(
+        self, unit: Unit, entry: Entry, schedule: Schedule, weight_of: Mapping[int, Weight], recompute: bool
+    ) -> None:
+        """`weight_of` finds a sharded parameter's weight by its `id`."""
         super().__init__(unit.module, "forward", entry)
-        self._schedule = passes.schedule
+        self._schedule = schedule
         self._recompute = recompute
-        # Recurrent layers keep, and on a GPU rewrite, the tensors that they are given. They go through the guard.
+        # Recurrent layers keep, and on a GPU rewrite, the tensors that they are given. They go through their owner.
         self._sites: dict[Bucket, list[tuple[dict[str, Any], str, Weight]]] = {}
         for site in unit.sites:
-            weight = passes.guard.weight_of[id(site.parameter)]
-            sites = self._sites.setdefault(passes.schedule.bucket_of[weight], [])
+            if (weight := weight_of.get(id(site.parameter))) is None:
+                continue
+            sites = self._sites.setdefault(schedule.bucket_of(weight), [])
             if not isinstance(site.module, nn.RNNBase):
                 sites.append((own_parameters(site.module), site.attribute, weight))
 
@@ -99,26 +103,28 @@ class UnitForward(PassPoint):
     @hide_from_compiler
     def _lend(self) -> Scope:
         stack = Scope()
-        stack.enter_context(self._lent())
+        with contextlib.ExitStack() as on_error:
+            on_error.push(stack)
+            stack.enter_context(self._schedule.using(self._sites.keys()))
+            stack.enter_context(self._lent())
+            on_error.pop_all()
         return stack
 
     @contextlib.contextmanager
     def _lent(self) -> Iterator[None]:
-        schedule = self._schedule
         lent = []
-        schedule.residency.in_use.update(self._sites.keys())
         try:
-            for bucket, sites in self._sites.items():
+            for sites in self._sites.values():
                 sites = [site for site in sites if site[0].get(site[1]) is site[2].parameter]
-                wholes = schedule.wholes(bucket, [weight for _, _, weight in sites]) if sites else ()
+                wholes = self._schedule.wholes([weight for _, _, weight in sites]) if sites else ()
                 for (table, attribute, weight), whole in zip(sites, wholes):
                     table[attribute] = whole
                     lent.append((table, attribute, weight, whole))
             yield
             for table, attribute, weight, whole in lent:
                 if table.get(attribute) is not whole:
-                    raise written_in_forward(weight.plan.name)
+                    raise written_in_forward(weight.plan.name, "replaces it")
+                weight.take_back(whole)
         finally:
-            schedule.residency.in_use.subtract(self._sites.keys())
             for table, attribute, weight, _ in lent:
                 table[attribute] = weight.parameter

@@ -1,13 +1,15 @@
-"""Refuses, before anything is changed, a model or mesh that FSDP cannot shard rightly."""
+"""Refuses, before anything is changed, a model, mesh or optimizer that FSDP cannot shard rightly."""
 
 import torch
 from torch import nn
 
+from shardmesh._torch.optim import step_checks
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.equal import require_same_model
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.plan import FSDPPlan
+from shardmesh.parallel.subclasses import why_whole
 from shardmesh.tensor import DTensor
 
 
@@ -33,7 +35,9 @@ def check_model(model: nn.Module, mesh: DeviceMesh | None = None) -> None:
                     f"The parameter {name!r} is distributed over {parameter.mesh}, which overlaps FSDP's {mesh}. "
                     'Give FSDP the other axes, as in mesh["dp"].'
                 )
-        elif parameter.numel() and not parameter.is_meta and addresses.setdefault(parameter.data_ptr(), name) != name:
+        elif why_whole(parameter) or parameter.is_meta:
+            continue
+        elif parameter.numel() and addresses.setdefault(parameter.data_ptr(), name) != name:
             raise ValueError(
                 f"The parameters {addresses[parameter.data_ptr()]!r} and {name!r} share memory, which sharding would "
                 "end. To tie them, assign the Parameter itself (b.weight = a.weight); otherwise clone one."
@@ -43,7 +47,11 @@ def check_model(model: nn.Module, mesh: DeviceMesh | None = None) -> None:
 def compute_device(model: nn.Module, config: FSDPConfig) -> torch.device | None:
     """None if there is no parameter with memory to go by."""
     if config.device is not None:
-        return torch.empty(0, device=config.device).device
+        device = torch.empty(0, device=config.device).device
+        for name, parameter in model.named_parameters():
+            if (reason := why_whole(parameter)) and parameter.device != device and not parameter.is_meta:
+                raise ValueError(f"FSDP leaves {name!r} as it is, because {reason}. Move it to {device} first.")
+        return device
     devices = {parameter.device: name for name, parameter in model.named_parameters() if not parameter.is_meta}
     if len(devices) > 1:
         found = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
@@ -56,3 +64,16 @@ def check_ranks_agree(model: nn.Module, plan: FSDPPlan, config: FSDPConfig, grou
     facts |= {f"buffer {name}": f"{buffer.dtype} {list(buffer.shape)}" for name, buffer in model.named_buffers()}
     facts["dtypes"] = f"compute_dtype={config.compute_dtype}, reduce_dtype={config.reduce_dtype}"
     require_same_model(group, "FSDP", facts)
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if any(isinstance(parameter, DTensor) and parameter._owner is not None for parameter in parameters):
+            raise RuntimeError(
+                "SparseAdam needs sparse gradients, and FSDP averages the gradient of a sparse embedding into a dense "
+                "one. Use torch.optim.Adam, which also moves the rows that a batch left out, or SGD or Adagrad."
+            )
+
+
+step_checks.append(_check_optimizer)

@@ -25,7 +25,7 @@ from shardmesh.parallel.fsdp.rounds import Phase, Rounds, Served
 from shardmesh.parallel.fsdp.weights import Weight
 
 # How many reductions a rank may run ahead of the slowest. More would hide more jitter, and hold more whole gradients.
-_AHEAD = {"cpu": 2, "cuda": 1}
+AHEAD = {"cpu": 2, "cuda": 1}
 
 
 class Gradients:
@@ -51,14 +51,12 @@ class Gradients:
 
     def reduce(self, phase: Phase, bucket: Bucket, found: dict[Weight, Tensor]) -> None:
         gradients = {weight: gradient.to_dense() for weight, gradient in found.items()}
-        if gradients and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             raise RuntimeError(
                 f"create_graph=True asks for a differentiable gradient of {next(iter(gradients)).plan.name!r}, but "
                 "FSDP averages parameters' gradients outside autograd. Gradients with respect to inputs can be "
                 "differentiated: pass only those to torch.autograd.grad."
             )
-        if not gradients:
-            return
         if self._asked is not None:
             self._post(phase, bucket, gradients)
         elif self._holds(bucket):
@@ -134,7 +132,7 @@ class Gradients:
     def _post(self, phase: Phase, bucket: Bucket, gradients: dict[Weight, Tensor]) -> None:
         if not gradients:
             return
-        if len(self._reducing) == _AHEAD[self._rounds.device.type]:
+        if len(self._reducing) == AHEAD[self._rounds.device.type]:
             self._rounds.wait(self._reducing.popleft())
         for weight, gradient in gradients.items():
             if gradient.dtype is not (dtype := bucket.reduce_dtype(weight)):

@@ -17,6 +17,7 @@ class Groups:
 
     @classmethod
     def over(cls, mesh: DeviceMesh, shard_axes: tuple[str, ...]) -> "Groups":
+        """The axes of `mesh` outside `shard_axes` keep copies."""
         everyone = mesh.group().duplicate("fsdp")
         copy_axes = [axis for axis, size in zip(mesh.names, mesh.shape) if axis not in shard_axes and size > 1]
         if not copy_axes:

@@ -1,7 +1,7 @@
 """Opens a forward pass around the outermost call into the model, and makes sure that its backward is noticed."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from shardmesh._nested import map_tensors
 from shardmesh._torch.autograd import accumulates_everywhere, in_transform, next_node_number, node_number
 from shardmesh.parallel.entry import Call, Stage, Step
-from shardmesh.parallel.fsdp.guard import Guard
 from shardmesh.parallel.fsdp.rounds import Phase
 from shardmesh.parallel.fsdp.schedule import Schedule
 
@@ -20,9 +19,9 @@ class Passes(Step):
 
     stage = Stage.WEIGHTS
 
-    def __init__(self, model: nn.Module, schedule: Schedule, guard: Guard, alone: bool) -> None:
+    def __init__(self, model: nn.Module, schedule: Schedule, parameters: Iterable[Tensor], alone: bool) -> None:
         self.schedule = schedule
-        self.guard = guard
+        self._known = {id(parameter): parameter for parameter in parameters}
         self._numbers = {module: number for number, module in enumerate(model.modules())}
         self._alone = alone
         self._first_node = 0
@@ -34,18 +33,13 @@ class Passes(Step):
             self._check(module)
             self._first_node = next_node_number()
             # One pass makes all of `generate`'s tokens, so that ranks which stop early go on serving the others.
-            call.enter_context(schedule.forward(module.training and not call.is_generate, self._numbers[module]))
-            call.meets_data_ranks = schedule.phase is Phase.FORWARD or any(b.is_remote for b in schedule.buckets)
+            training, part = module.training and not call.is_generate, self._numbers.get(module, 0)
+            call.summaries_agree = call.enter_context(schedule.forward(training, part))
+            call.meets_data_ranks = schedule.phase is Phase.FORWARD or schedule.is_remote
         call.device = schedule.device
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        gradients = self.schedule.gradients
-        before, gradients.syncing = gradients.syncing, False
-        try:
-            yield
-        finally:
-            gradients.syncing = before
+    def no_sync(self) -> contextlib.AbstractContextManager[object]:
+        return self.schedule.no_sync()
 
     def accumulating(self) -> contextlib.AbstractContextManager[object]:
         return self.schedule.accumulating()
@@ -66,7 +60,7 @@ class Passes(Step):
 
         def watch(x: Tensor) -> Tensor:
             if type(x) is Tensor and x.grad_fn is not None and node_number(x.grad_fn) >= self._first_node:
-                x.grad_fn.register_prehook(self._join)
+                x.grad_fn.register_prehook(self.join_backward)
                 found.append(x)
             return x
 
@@ -79,7 +73,8 @@ class Passes(Step):
         # Weights that ran with gradients off mean a graph that was cut, and backward should fail as it does elsewhere.
         return output if found or self.schedule.ran_untracked else map_tensors(attach, output)
 
-    def _join(self, _: Any) -> None:
+    def join_backward(self, _: object) -> None:
+        """A hook, by which this rank takes part in a backward pass that may reach no sharded weight."""
         if accumulates_everywhere() and not self.schedule.closed:
             self.schedule.join()
 
@@ -93,7 +88,7 @@ class Passes(Step):
     def _check(self, module: nn.Module) -> None:
         self.require_memory()
         for name, parameter in module.named_parameters() if torch.is_grad_enabled() else ():
-            if id(parameter) not in self.guard.weight_of and parameter.requires_grad:
+            if id(parameter) not in self._known and parameter.requires_grad:
                 raise RuntimeError(
                     f"The parameter {name!r} was added or replaced after FSDP sharded the model, so its gradient would "
                     "not be averaged. Add it before sharding, or call sm.unshard, add it, and shard again."

@@ -18,6 +18,7 @@ from shardmesh._display import plain_text
 from shardmesh.layout import Placement, Replicate, Shard
 from shardmesh.parallel.fsdp.config import FSDPConfig, ShardingStrategy, matches
 from shardmesh.parallel.fsdp.units import Site, Unit, unmatched
+from shardmesh.parallel.subclasses import why_whole
 from shardmesh.tensor import local_of
 
 
@@ -27,6 +28,9 @@ class ParameterPlan:
 
     `rows[r]` is how many rows rank `r` owns of what FSDP gathers, which under tensor parallelism is this rank's
     tensor-parallel shard. It is `None` where every rank keeps a copy. `placements` says the same by axis.
+
+    The gradient is summed over the axes of `placements`, and divided by `divisor`. Those in `shard_axes` split the
+    rows, and the others keep copies. A `note` says why FSDP leaves the parameter as it is.
     """
 
     name: str
@@ -40,6 +44,9 @@ class ParameterPlan:
     always_gathered: bool
     bucket: int
     placements: Mapping[str, Placement]
+    shard_axes: tuple[str, ...]
+    divisor: int
+    note: str
 
     @property
     def offsets(self) -> tuple[int, ...]:
@@ -85,11 +92,11 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
         for (name, *_), layer, parameter, keep, size, strategy in zip(
             names, layers, parameters, kept, sizes, strategies
         ):
-            local = local_of(parameter)
+            local, note = local_of(parameter), why_whole(parameter)
             shape = shapes[name] if shapes else local.shape
             rows: tuple[int, ...] | None
             splits: list[Placement] = [Shard(0)] * len(grid)
-            if not shape or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
+            if not shape or note or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
                 rows, strategy, splits = None, ShardingStrategy.REPLICATE, [Replicate()] * len(grid)
             elif strategy is ShardingStrategy.LAYERWISE:
                 rows = tuple(shape[0] * (rank == owner_of[layer]) for rank in range(ranks))
@@ -111,6 +118,9 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
                 always_gathered=keep,
                 bucket=bucket_of[layer, keep],
                 placements={**dict.fromkeys(mesh, Replicate()), **dict(zip(shard_axes, splits))},
+                shard_axes=shard_axes,
+                divisor=math.prod(mesh.values()),
+                note=note,
             )
 
     def __getitem__(self, name: str) -> ParameterPlan:
@@ -128,11 +138,11 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
 
     def __rich__(self) -> Table:
         total = decimal(sum(entry.nbytes for entry in self.values()))
-        columns = ("parameter", "layer", "shape", "bytes", "strategy", "owners", "offsets", "always gathered")
+        columns = ("parameter", "layer", "shape", "bytes", "strategy", "owners", "offsets", "always gathered", "")
         table = Table(*columns, box=None, caption=f"{len(self)} parameters, {total}, over {self.ranks} ranks")
         for entry in self.values():
             cells = (entry.name, entry.layer, str(list(entry.shape)), f"{entry.nbytes:,}", entry.strategy.value)
-            placed = (_brief(entry.owners), _brief(entry.offsets), "yes" if entry.always_gathered else "")
+            placed = (_brief(entry.owners), _brief(entry.offsets), "yes" if entry.always_gathered else "", entry.note)
             table.add_row(*map(Text, (*cells, *placed)))
         return table
 

@@ -72,6 +72,7 @@ class Alerts(NamedTuple):
     stale: bool = False  # it has written through `to_local()`, so copies of the weights are out of date
     hooks: bool = False  # a parameter has a gradient hook
     large: bool = False  # the trained parameters' gradients are too large to hold whole
+    differs: bool = False  # its record of writes needs a closer look than the one number that travels with these
 
 
 class Served(NamedTuple):
@@ -91,6 +92,7 @@ class _Wish(NamedTuple):
     gradients: dict[Weight, Tensor]
     out: dict[Weight, Tensor] | None = None
     alerts: Alerts = Alerts()
+    summary: int = 0
 
 
 class Rounds:
@@ -115,10 +117,13 @@ class Rounds:
     def in_flight(self) -> bool:
         return bool(self._posted)
 
-    def begin(self, phase: Phase, alerts: Alerts) -> Alerts:
-        """Waits until all ranks are here. They may still be leaving a backward that failed here before FSDP saw it."""
+    def begin(self, phase: Phase, alerts: Alerts, summary: int) -> Alerts:
+        """Waits until all ranks are here. They may still be leaving a backward that failed here before FSDP saw it.
+
+        Returns the alerts that any rank has raised, where `differs` also says that they gave different summaries.
+        """
         self.wait_until_idle()
-        wish = _Wish(phase, Post(Request.BEGIN, note=self.context), {}, alerts=alerts)
+        wish = _Wish(phase, Post(Request.BEGIN, note=self.context), {}, alerts=alerts, summary=summary)
         while True:
             served = self._serve(wish)
             if {post.request for post in served.waiting} == {Request.BEGIN}:
@@ -246,8 +251,8 @@ class Rounds:
         message = bytes([post.request]) + post.bucket.to_bytes(4) + post.note.to_bytes(8)
         message += post.weights.to_bytes(self._mask_bytes)
         digests = [post.request, post.bucket, *_digests(message), *_digests(repr(self._used).encode())]
-        least, greatest = extremes(self._group, label, [*digests, *wish.alerts])
-        served.alerts.extend(map(bool, greatest[6:]))
+        least, greatest = extremes(self._group, label, [*digests, wish.summary, *wish.alerts])
+        served.alerts.extend(map(bool, [*greatest[7:-1], greatest[-1] or least[6] != greatest[6]]))
         if self._replayed:
             self._confirm(self._used if least[4:6] == greatest[4:6] else self._used_by_any(label))
         if least[:4] == greatest[:4]:

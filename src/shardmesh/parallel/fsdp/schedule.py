@@ -16,7 +16,7 @@ import contextlib
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -42,7 +42,9 @@ from shardmesh.parallel.fsdp.residency import Fetch, Residency, Resident
 from shardmesh.parallel.fsdp.rounds import Alerts, Phase, Rounds
 from shardmesh.parallel.fsdp.shared import SharedWeights
 from shardmesh.parallel.fsdp.storage import Storage
+from shardmesh.parallel.fsdp.unsharded import Unsharded
 from shardmesh.parallel.fsdp.weights import Weight
+from shardmesh.parallel.replicas import Replicas
 from shardmesh.tensor import MemoryOwner
 from shardmesh.tensor.fingerprints import checksum
 
@@ -66,14 +68,18 @@ class Schedule:
         device: Where the model computes; "meta" until it has memory.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], groups: Groups, config: FSDPConfig, meet: Callable[[], None]) -> None:
-        self.buckets = buckets
-        self.bucket_of = {weight: bucket for bucket in buckets for weight in bucket.weights}
-        self.shared = SharedWeights(groups.shards, meet)
-        self.storage = Storage(groups, config, self.shared)
-        self.rounds = Rounds(groups.everyone, buckets)
-        self.gradients = Gradients(self.rounds, buckets)
-        self.residency = Residency(buckets, config, self._start_gather)
+    def __init__(
+        self, buckets: Sequence[Bucket], unsharded: Unsharded, groups: Groups, config: FSDPConfig, replicas: Replicas
+    ) -> None:
+        self._unsharded = unsharded
+        self._replicas = replicas
+        self._buckets = buckets
+        self._bucket_of = {weight: bucket for bucket in buckets for weight in bucket.weights}
+        self.shared = SharedWeights(groups.shards, replicas.compare_quietly)
+        self._storage = Storage(groups.everyone, config, self.shared)
+        self._rounds = Rounds(groups.everyone, buckets)
+        self._gradients = Gradients(self._rounds, buckets)
+        self._residency = Residency(buckets, config, self._start_gather)
         self.phase: Phase | None = None
         self.device = torch.device("cpu")
         self._config = config
@@ -90,14 +96,49 @@ class Schedule:
         """Whether a use of a parameter, now, belongs to a forward pass or to its recomputation."""
         return self.phase is not None or (in_backward() and not self._running_hooks)
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether a forward needs the other ranks' help."""
+        return any(bucket.is_remote for bucket in self._buckets)
+
+    @property
+    def is_lending(self) -> bool:
+        """Whether some module holds gathered weights in place of its parameters."""
+        return any(self._residency.in_use.values())
+
     def place(self, weights: Sequence[Weight], device: torch.device, owner: MemoryOwner) -> None:
         """Shards these parameters, which will compute on `device`."""
-        self.device = self.rounds.device = device
+        self.device = self._rounds.device = device
         if self._config.offload and device.type == "cuda":
-            self.gradients.offload = Offload(device, self._pinned)
-        self.storage.place(weights, device, owner)
+            self._gradients.offload = Offload(device, self._pinned)
+        self._storage.place(weights, device, owner)
         for weight in weights:
             weight.rewrite = partial(self._rewrite, weight)
+
+    def adopt_gradients(self, gradients: dict[Weight, Tensor], on_any_rank: bool) -> None:
+        """Gradients from before sharding are those of each rank's own batch, just as under `no_sync`."""
+        for weight, gradient in gradients.items():
+            self._gradients.hold(weight, gradient)
+        self._gradients.holding = on_any_rank
+
+    def restore(self) -> None:
+        """Makes the parameters what they were before `place`."""
+        self._residency.clear()
+        self._storage.restore(sorted(self._bucket_of, key=lambda weight: weight.index))
+        self.closed = True
+
+    def is_idle(self) -> bool:
+        """Whether no pass is running. If so, this waits until the ranks are through with any that failed."""
+        self.notice_failure()
+        if self.phase is None:
+            self._rounds.wait_until_idle()
+        return self.phase is None
+
+    def prepare_write(self) -> None:
+        """Runs before a write to the shards that DTensor sees."""
+        if not self.is_idle():
+            raise written_in_forward(None)
+        self._residency.clear()
 
     def join(self) -> Phase:
         """The current pass. If there is none, this is backward's first call."""
@@ -142,18 +183,35 @@ class Schedule:
         self._finish()
 
     @contextlib.contextmanager
-    def forward(self, training: bool, part: int = 0) -> Iterator[None]:
-        """A forward pass. `part` tells apart the modules that are called from outside."""
+    def forward(self, training: bool, part: int) -> Iterator[bool]:
+        """A forward pass. `part` tells apart the modules that are called from outside.
+
+        It yields whether the ranks have met, and shown the same `Replicas.summary`.
+        """
         phase = Phase.FORWARD if training and torch.is_grad_enabled() else Phase.INFERENCE
-        self._begin(phase, part)
+        summaries_agree = self._begin(phase, part)
         # Hooks do not nest, and those that are there already, of checkpointing or offloading, free weights too.
         frees = self._config.reshard_after_forward and torch.is_grad_enabled() and not has_saved_tensor_hooks()
-        frees = frees and any(bucket.takes_memory for bucket in self.buckets)
-        unpack = partial(self.residency.unpack, gather=self._gather_again)
-        with self.run(phase), saved_tensors_hooks(self.residency.pack, unpack) if frees else contextlib.nullcontext():
-            yield
-            self.residency.check_unwritten()
+        frees = frees and any(bucket.takes_memory for bucket in self._buckets)
+        unpack = partial(self._residency.unpack, gather=self._gather_again)
+        with self.run(phase), saved_tensors_hooks(self._residency.pack, unpack) if frees else contextlib.nullcontext():
+            yield summaries_agree
+            self._residency.check_unwritten()
             self.shared.check_not_overtaken()
+
+    @contextlib.contextmanager
+    def capturing(self, weights: set[Weight]) -> Iterator[dict[Weight, Tensor]]:
+        """A backward pass that collects this rank's parts of the gradients of `weights`, and changes no `.grad`."""
+        with self._gradients.captured(weights) as parts, self.run(Phase.BACKWARD):
+            yield parts
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._gradients.syncing = self._gradients.syncing, False
+        try:
+            yield
+        finally:
+            self._gradients.syncing = before
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -161,25 +219,38 @@ class Schedule:
         if self._accumulation is not _Accumulation.NONE:
             yield
             return
-        self._accumulation, self.residency.keeps = _Accumulation.MORE_TO_COME, True
+        self._accumulation, self._residency.keeps = _Accumulation.MORE_TO_COME, True
         self._postpone(self._alerts(stale=False))
-        self.residency.clear()
+        self._residency.clear()
         try:
             yield
         finally:
-            self._accumulation, self.residency.keeps = _Accumulation.NONE, False
-            self.gradients.postponed = None
-            self.residency.clear()
-        if self.gradients.syncing:  # After an exception, which one rank may have alone, reading a `.grad` does this.
+            self._accumulation, self._residency.keeps = _Accumulation.NONE, False
+            self._gradients.postponed = None
+            self._residency.clear()
+        if self._gradients.syncing:  # After an exception, which one rank may have alone, reading a `.grad` does this.
             self.settle()
 
     def last_batch(self) -> None:
         """Lets the next backward reduce what `accumulating` has held, beside its own work."""
         if self._accumulation is _Accumulation.MORE_TO_COME:
-            self._accumulation, self.gradients.postponed = _Accumulation.LAST_BATCH, None
+            self._accumulation, self._gradients.postponed = _Accumulation.LAST_BATCH, None
 
-    def wholes(self, bucket: Bucket, weights: list[Weight]) -> list[Tensor]:
-        """These weights of the bucket as modules see them, connected to autograd where a gradient is wanted."""
+    @contextlib.contextmanager
+    def using(self, buckets: Collection[Bucket]) -> Iterator[None]:
+        """Keeps these from being freed, while a unit has their weights."""
+        self._residency.in_use.update(buckets)
+        try:
+            yield
+        finally:
+            self._residency.in_use.subtract(buckets)
+
+    def bucket_of(self, weight: Weight) -> Bucket:
+        return self._bucket_of[weight]
+
+    def wholes(self, weights: list[Weight]) -> list[Tensor]:
+        """These weights of one bucket as modules see them, connected to autograd where a gradient is wanted."""
+        bucket = self._bucket_of[weights[0]]
         with outside_transforms():
             resident = self._acquire(bucket)
             wanted = {weight for weight in weights if weight.local.requires_grad}
@@ -194,54 +265,60 @@ class Schedule:
                 )
             return [w.for_module((resident.tracked if w in wanted else resident.wholes)[w]) for w in weights]
 
-    def reduce(self, bucket: Bucket, gradients: dict[Weight, Tensor]) -> None:
-        self.gradients.reduce(self.join(), bucket, gradients)
+    def reduce(self, gradients: dict[Weight, Tensor]) -> None:
+        """Takes whole gradients of weights of one bucket."""
+        phase = self.join()
+        if gradients:
+            self._gradients.reduce(phase, self._bucket_of[next(iter(gradients))], gradients)
 
     def settle(self) -> None:
         """Averages the gradients that `no_sync` held back."""
-        if self.gradients.holding and not self.is_computing:
+        if self._gradients.holding and not self.is_computing:
             with self.run(Phase.FLUSH):
                 pass
 
-    def _begin(self, phase: Phase, part: int) -> None:
+    def _begin(self, phase: Phase, part: int) -> bool:
         """Brings every copy of the weights up to date, meeting the other ranks only where that is needed."""
         self.shared.end_writing()
-        self.rounds.wait_until_idle()
+        self._rounds.wait_until_idle()
         self.shared.check_not_overtaken()
-        self.residency.release()
+        self._residency.release()
         self.ran_untracked = False
         self._set_context(phase, part)
         unpublished = self.shared.is_stale()
-        stale = unpublished or self.residency.is_stale()
-        meets = phase is Phase.FORWARD or (self.residency.keeps and any(bucket.is_remote for bucket in self.buckets))
+        stale = unpublished or self._residency.is_stale()
+        meets = phase is Phase.FORWARD or (self._residency.keeps and self.is_remote)
+        alerts = Alerts(differs=True)
         if meets:
-            alerts = self.rounds.begin(phase, self._alerts(stale))
+            summary = self._replicas.summary()
+            alerts = self._rounds.begin(phase, self._alerts(stale)._replace(differs=summary is None), summary or 0)
             self._postpone(alerts)
             stale = unpublished = alerts.stale
         if unpublished:
             self.shared.refresh(met=meets)
         if stale:
-            self.residency.clear()
+            self._residency.clear()
         if phase is Phase.FORWARD:
             self.shared.convert()
+        return not alerts.differs
 
     def _alerts(self, stale: bool) -> Alerts:
         if self._accumulation is not _Accumulation.MORE_TO_COME:
             return Alerts(stale)
-        trained = [weight for weight in self.bucket_of if weight.local.requires_grad]
+        trained = [weight for weight in self._bucket_of if weight.local.requires_grad]
         nbytes = sum(weight.shape.numel() * weight.plan.dtype.itemsize for weight in trained)
         return Alerts(stale, any(has_gradient_hooks(weight.local) for weight in trained), nbytes > _SMALL)
 
     def _postpone(self, alerts: Alerts) -> None:
         """Chooses the gradients to hold. In one process a hook sees each backward's, so with hooks none is held."""
         if self._accumulation is _Accumulation.MORE_TO_COME:
-            held = [bucket for bucket in self.buckets if not (alerts.large and self.residency.reshards(bucket))]
-            self.gradients.postponed = set() if alerts.hooks else set(held)
+            held = [bucket for bucket in self._buckets if not (alerts.large and self._residency.reshards(bucket))]
+            self._gradients.postponed = set() if alerts.hooks else set(held)
 
     def _set_context(self, phase: Phase, part: int = 0) -> None:
         """Passes with another context go another way, and so get scripts of their own. See Note [Replay]."""
-        facts = (phase.value, part, torch.is_grad_enabled(), self.gradients.syncing, self.gradients.holding)
-        self.rounds.context = hash((*facts, int(self._accumulation), self.residency.context())) % 2**63
+        facts = (phase.value, part, torch.is_grad_enabled(), self._gradients.syncing, self._gradients.holding)
+        self._rounds.context = hash((*facts, int(self._accumulation), self._residency.context())) % 2**63
 
     def _rewrite(self, weight: Weight, change: Callable[[Tensor], None], is_tracked: bool) -> Tensor | None:
         """Applies `change` to the master weight, and returns that if it has changed. See Note [Writes in forward].
@@ -250,7 +327,7 @@ class Schedule:
         """
         if not self.is_computing:
             raise written_in_forward(weight.plan.name, "the pass that gathered it is over")
-        bucket, phase = self.bucket_of[weight], self.join()
+        bucket, phase = self._bucket_of[weight], self.join()
         with outside_transforms(), torch.inference_mode(False), torch.no_grad():
             resident = self._acquire(bucket)
             if weight.whole is not None:
@@ -258,15 +335,15 @@ class Schedule:
             elif weight.compute_dtype is weight.plan.dtype:
                 before = resident.plain[weight]
             else:
-                before = self.rounds.gather_master(phase, bucket, weight)
+                before = self._rounds.gather_master(phase, bucket, weight)
             change(master := before.clone())
             if same_bits(master, before):
                 return None
             if phase is Phase.BACKWARD:
                 raise written_in_forward(weight.plan.name, "a recomputation in backward would change it again")
             resident.check_unwritten()
-            self.rounds.agree_on_write(phase, bucket, weight, int(checksum(master)) % 2**63)
-            self.gradients.land()
+            self._rounds.agree_on_write(phase, bucket, weight, int(checksum(master)) % 2**63)
+            self._gradients.land()
             self.shared.count_write()
             weight.overwrite(master)
             resident.plain[weight].data.copy_(master)
@@ -277,66 +354,68 @@ class Schedule:
             return master
 
     def _arrived(self, weights: list[Weight], found: list[tuple[Tensor | None, Node]]) -> None:
-        bucket = self.bucket_of[weights[0]]
+        bucket = self._bucket_of[weights[0]]
         if self.join() is Phase.BACKWARD:
-            self.residency.free(bucket)
-        wants = self.gradients.wants
-        self.reduce(bucket, {w: grad for w, (grad, node) in zip(weights, found) if grad is not None and wants(w, node)})
+            self._residency.free(bucket)
+        wants = self._gradients.wants
+        self.reduce({w: grad for w, (grad, node) in zip(weights, found) if grad is not None and wants(w, node)})
 
     def _gather_again(self, weight: Weight) -> Tensor:
-        return self._acquire(self.bucket_of[weight]).wholes[weight]
+        return self._acquire(self._bucket_of[weight]).wholes[weight]
 
     def _acquire(self, bucket: Bucket) -> Resident:
         backward = self.join() is Phase.BACKWARD
         if not torch.is_inference_mode_enabled():
-            return self.residency.acquire(bucket, backward)
+            return self._residency.acquire(bucket, backward)
         # What is gathered may be used again outside inference mode, and needs a version counter to show writes.
         with torch.inference_mode(False), torch.no_grad():
-            return self.residency.acquire(bucket, backward)
+            return self._residency.acquire(bucket, backward)
 
     def _start_gather(self, bucket: Bucket) -> Fetch:
         if bucket.is_remote:
-            return self.rounds.gather(self.join(), bucket)
-        offload = self.gradients.offload
+            return self._rounds.gather(self.join(), bucket)
+        offload = self._gradients.offload
         return bucket.gather if offload is None else offload.upload(bucket)
 
     def _is_collective(self) -> bool:
         forward = self.phase in (Phase.FORWARD, Phase.INFERENCE)
-        return not forward or self.rounds.in_flight or any(bucket.is_remote for bucket in self.buckets)
+        return not forward or self._rounds.in_flight or self.is_remote
 
     def _finish(self) -> None:
         phase = self.phase
         assert phase is not None
         try:
-            failed = self.gradients.finish(phase) if self._is_collective() else []
+            failed = self._gradients.finish(phase) if self._is_collective() else []
+            if phase is Phase.BACKWARD and not failed:
+                self._unsharded.average_gradients()
         except BaseException as error:
             self._abandon(serve=not isinstance(error, CommunicationError))
             raise
         self.phase = None
-        self.gradients.land()
+        self._gradients.land()
         if phase in (Phase.FORWARD, Phase.INFERENCE):
-            self.residency.end_forward(backward_follows=torch.is_grad_enabled())
+            self._residency.end_forward(backward_follows=torch.is_grad_enabled())
         else:
-            self.residency.release()
+            self._residency.release()
             if failed:
-                self.gradients.discard()
+                self._gradients.discard()
                 raise RuntimeError(
                     f"Backward raised an exception on FSDP ranks {failed}, so the gradients here are incomplete. "
                     "That exception has the cause. To go on, catch it on every rank and clear the gradients."
                 )
         self._running_hooks = True
         try:
-            self.gradients.run_hooks()
+            self._gradients.run_hooks()
         finally:
             self._running_hooks = False
 
     def _abandon(self, serve: bool = True) -> None:
         phase, collective = self.phase, self._is_collective()
         self.phase = None
-        self.gradients.discard()
-        self.residency.clear()
+        self._gradients.discard()
+        self._residency.clear()
         if phase is not None and collective and serve:
             with contextlib.suppress(CommunicationError):  # the group is closed, and the caller has that error
-                self.gradients.abandon(phase)
+                self._gradients.abandon(phase)
         if serve:
-            self.gradients.land()
+            self._gradients.land()

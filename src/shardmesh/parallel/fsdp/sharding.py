@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,17 +17,19 @@ from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.check import entry_for
 from shardmesh.parallel.entry import Step, generating_modules
 from shardmesh.parallel.equal import adopt_first, names_that_differ
+from shardmesh.parallel.fsdp.batchnorm import sync_batch_norm
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.calls import Liftable, PassPoint, Replaced, UnitForward
 from shardmesh.parallel.fsdp.checks import check_model, check_ranks_agree, compute_device
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.copies import Memo, reduced
 from shardmesh.parallel.fsdp.groups import Groups
-from shardmesh.parallel.fsdp.guard import Guard, take_stray_gradient
+from shardmesh.parallel.fsdp.owner import ParameterOwner, take_stray_gradient
 from shardmesh.parallel.fsdp.passes import Passes
 from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.schedule import Schedule
-from shardmesh.parallel.fsdp.units import Unit, find_units
+from shardmesh.parallel.fsdp.units import Site, Unit, find_units
+from shardmesh.parallel.fsdp.unsharded import Unsharded
 from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.parallel.precision import CastInputs
 from shardmesh.parallel.random import OwnDropout
@@ -53,16 +56,23 @@ class Sharding:
         check_ranks_agree(model, self.plan, config, mesh.group())
         self.model, self.mesh, self._config = model, mesh, config
         self._device = device
-        self._weights = _weights(units, self.plan, config, mesh)
         self._groups = Groups.over(mesh, self.plan.shard_axes)
+        self._groups_over = {mesh.names: self._groups}  # by their axes
+        sites = {site.name: site for unit in units for site in unit.sites}
+        whole = {name: sites[name].parameter for name, entry in self.plan.items() if entry.note}
+        unsharded = Unsharded(whole, self._groups.everyone)
+        unsharded.equalise()
+        self._weights = [self._weight(at, sites[name]) for at, name in enumerate(self.plan) if name not in whole]
         self.entry = entry_for(model)
         members: dict[int, list[Weight]] = {}
         for weight in self._weights:
             members.setdefault(weight.plan.bucket, []).append(weight)
-        buckets = [Bucket(index, members[index], self._groups, config.reduce_dtype) for index in sorted(members)]
-        self.schedule = Schedule(buckets, self._groups, config, self.entry.replicas.compare_quietly)
-        guard = Guard(self._weights, self.schedule, self._allocate)
-        self.passes = Passes(model, self.schedule, guard, mesh.size == 1)
+        buckets = [Bucket(at, members[key], config.reduce_dtype) for at, key in enumerate(sorted(members))]
+        self.schedule = Schedule(buckets, unsharded, self._groups, config, self.entry.replicas)
+        self._owner = ParameterOwner(self._weights, self.schedule, self._allocate)
+        self.passes = Passes(model, self.schedule, model.parameters(), mesh.size == 1)
+        join = partial(_call_if_alive, weakref.WeakMethod(self.passes.join_backward))
+        self._hooks = [x.register_post_accumulate_grad_hook(join) for x in whole.values() if x.requires_grad]
 
         self._adopt_gradients()
         empty = [weight for weight in self._weights if weight.local.is_meta]
@@ -79,7 +89,17 @@ class Sharding:
             self._steps.append(CastInputs(config.compute_dtype))
         self.entry.add(*self._steps)
         self.entry.undoers.append(self._undo)
-        self._stand_ins = [*self._entry_points(units), *self._replacements()]
+        self._stand_ins = [*self._replacements(), *self._entry_points(units)]
+
+    def _weight(self, index: int, site: Site) -> Weight:
+        plan, config = self.plan[site.name], self._config
+        axes = tuple(plan.placements)
+        mesh = self.mesh if axes == self.mesh.names else self.mesh[axes]
+        if axes not in self._groups_over:
+            self._groups_over[axes] = Groups.over(mesh, plan.shard_axes)
+        converts = plan.dtype.is_floating_point and not isinstance(site.module, BatchNorm)
+        dtype = config.compute_dtype if converts and config.compute_dtype else plan.dtype
+        return Weight(index, site.parameter, plan, mesh, self._groups_over[axes], dtype)
 
     def _entry_points(self, units: list[Unit]) -> list[Liftable]:
         model, entry = self.model, self.entry
@@ -87,7 +107,9 @@ class Sharding:
             units.append(Unit("", model, False))
         blocks = [unit for unit in units if unit.is_block] or [unit for unit in units if unit.module is model]
         recompute = set(blocks if self._config.activation_checkpointing else ())
-        points: list[Liftable] = [UnitForward(unit, entry, self.passes, unit in recompute) for unit in units]
+        points: list[Liftable] = [
+            UnitForward(unit, entry, self.schedule, self._owner.weight_of, unit in recompute) for unit in units
+        ]
         for module in model.modules():
             # Reading a parametrized weight calls a list of modules, which is no forward pass.
             if module is not model and not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters()):
@@ -107,6 +129,9 @@ class Sharding:
         ]
         if hasattr(model, "__deepcopy__"):  # which goes first
             found.append(Replaced(model, "__deepcopy__", self._copy_model))
+        for module in model.modules():
+            if type(module).forward is nn.SyncBatchNorm.forward and module.process_group is None:
+                found.append(Replaced(module, "forward", partial(sync_batch_norm, module, self.mesh.group())))
         # On a GPU, a recurrent layer would move its weights into one buffer of cuDNN's.
         recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
         return found + [Replaced(module, "flatten_parameters", lambda: None) for module in recurrent]
@@ -117,7 +142,7 @@ class Sharding:
         self.passes.require_memory()
         gc.collect()  # a sharded model refers to itself, so the copies that were dropped would pile up
         with contextlib.ExitStack() as stack:
-            for stand_in in self._stand_ins:
+            for stand_in in reversed(self._stand_ins):
                 stack.enter_context(stand_in.lifted())
             stack.enter_context(self.entry.without(self._steps, self._undo))
             model = copy.deepcopy(self.model, memo)
@@ -144,22 +169,23 @@ class Sharding:
         self.schedule.shared.end_writing()
         self.schedule.settle()
         self.entry.replicas.compare_before_unsharding()
-        self.schedule.residency.clear()
         for weight in self._weights:
             divert_gradients(weight.parameter, None)
-        self.schedule.storage.restore(self._weights)
-        for stand_in in self._stand_ins:
+        for hook in self._hooks:
+            hook.remove()
+        self.schedule.restore()
+        for stand_in in reversed(self._stand_ins):
             stand_in.remove()
         self.entry.remove(*self._steps)
         self.entry.replicas.set_data_ranks(None)
-        self.schedule.closed = True
-        self._groups.close()
+        for groups in self._groups_over.values():
+            groups.close()
 
     def _copy_model(self, memo: Memo) -> Any:
         return copy.deepcopy(self, memo).model if self.wrapper is None else copy.deepcopy(self.wrapper, memo).module
 
     def _state_dict(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("keep_vars") and any(self.schedule.residency.in_use.values()):
+        if kwargs.get("keep_vars") and self.schedule.is_lending:
             raise RuntimeError(
                 "A model cannot be saved or loaded in the middle of its forward, where FSDP has put gathered weights "
                 "in place of its parameters. To save on a signal, ask sm.stop_requested() between steps."
@@ -171,10 +197,8 @@ class Sharding:
             return own(*args, **kwargs)
 
     def _require_idle(self, done: str) -> None:
-        self.schedule.notice_failure()
-        if self.schedule.phase is not None:
+        if not self.schedule.is_idle():
             raise RuntimeError(f"FSDP cannot be {done} during its own forward or backward.")
-        self.schedule.rounds.wait_until_idle()
 
     def _convert(self, apply: Callable[..., Any], fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         """`to_empty`, of the model or of a module that holds it, would put new parameters in place of empty ones."""
@@ -183,7 +207,7 @@ class Sharding:
         return apply(fn, *args, **kwargs)
 
     def _place(self, weights: list[Weight], device: torch.device) -> None:
-        self.schedule.place(weights, device, self.passes.guard)
+        self.schedule.place(weights, device, self._owner)
         for weight in weights:
             divert_gradients(weight.parameter, take_stray_gradient)
 
@@ -192,13 +216,12 @@ class Sharding:
             self._place(empty, self._device or torch.empty(0, device=device).device)
 
     def _adopt_gradients(self) -> None:
-        """Gradients from before sharding are those of each rank's own batch, just as under no_sync."""
-        found = [weight for weight in self._weights if weight.local.grad is not None]
+        found = {weight: weight.local.grad.to_dense() for weight in self._weights if weight.local.grad is not None}
         for weight in found:
             weight.device = self._device or weight.device
-            self.schedule.gradients.hold(weight, weight.local.grad.to_dense())  # type: ignore[union-attr]
             weight.local.grad = None
-        self.schedule.gradients.holding = bool(extremes(self._groups.everyone, "FSDP sharding", [bool(found)])[1][0])
+        _, (on_any_rank,) = extremes(self._groups.everyone, "FSDP sharding", [bool(found)])
+        self.schedule.adopt_gradients(found, bool(on_any_rank))
 
     @torch.no_grad()
     def equalise_buffers(self) -> None:
@@ -212,11 +235,7 @@ class Sharding:
             adopt_first(self._groups.everyone, name, buffers[name])
 
 
-def _weights(units: list[Unit], plan: FSDPPlan, config: FSDPConfig, mesh: DeviceMesh) -> list[Weight]:
-    sites = {site.name: site for unit in units for site in unit.sites}
-    weights = []
-    for index, (name, entry) in enumerate(plan.items()):
-        converts = entry.dtype.is_floating_point and not isinstance(sites[name].module, BatchNorm)
-        dtype = config.compute_dtype if converts and config.compute_dtype else entry.dtype
-        weights.append(Weight(index, sites[name].parameter, entry, mesh, dtype))
-    return weights
+def _call_if_alive(method: weakref.WeakMethod, parameter: torch.Tensor) -> None:
+    """A hook that held its object would keep the model from ever being freed."""
+    if (bound := method()) is not None:
+        bound(parameter)

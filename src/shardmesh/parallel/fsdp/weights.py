@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from shardmesh._torch.tensor import storage_id
 from shardmesh.layout import DeviceMesh, Layout
+from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.plan import ParameterPlan
 from shardmesh.tensor import DTensor, become, local_of, unbecome, wrap
 from shardmesh.tensor.dtensor import STATE
@@ -30,8 +31,16 @@ class Weight:
     """What FSDP knows of one parameter."""
 
     def __init__(
-        self, index: int, parameter: nn.Parameter, plan: ParameterPlan, mesh: DeviceMesh, compute_dtype: torch.dtype
+        self,
+        index: int,
+        parameter: nn.Parameter,
+        plan: ParameterPlan,
+        mesh: DeviceMesh,
+        groups: Groups,
+        compute_dtype: torch.dtype,
     ) -> None:
+        """`mesh` has the axes that the plan names, and `groups` their ranks."""
+        self.groups = groups
         self.index = index
         self.parameter = parameter
         self.plan = plan
@@ -40,7 +49,7 @@ class Weight:
         self.inner = parameter.sharding if isinstance(parameter, DTensor) else None
         self.shape = self.local.shape
         self.parameter_class: type[Tensor] = vars(parameter).get("_plain_class", type(parameter))
-        self.first_row = 0  # of this rank's shard
+        self.first_row = sum((plan.rows or ())[: groups.shards.rank])  # of this rank's shard
         # Set where the whole weight can be read with no collective: shared memory, a replica, or a lone rank.
         self.whole: Tensor | None = None
         self.is_shared = False  # whether that is shared memory

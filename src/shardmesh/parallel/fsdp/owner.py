@@ -11,14 +11,16 @@ from torch.autograd.graph import GradientEdge
 from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.autograd import edge_to
 from shardmesh._torch.tensor import storage_id
-from shardmesh.parallel.fsdp.gathered import call, written_in_forward
+from shardmesh.parallel.fsdp.gathered import call
 from shardmesh.parallel.fsdp.rounds import Phase
 from shardmesh.parallel.fsdp.schedule import Schedule
 from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.tensor import DTensor, shard_as, wrap
 
 
-class Guard:
+class ParameterOwner:
+    """The `MemoryOwner` of one model's parameters, and of the views that are taken of them."""
+
     def __init__(self, weights: Sequence[Weight], schedule: Schedule, allocate: Callable[[torch.device], None]) -> None:
         self.weight_of = {id(weight.parameter): weight for weight in weights}
         self.allocate = allocate
@@ -38,13 +40,11 @@ class Guard:
             self._shared.check_not_overtaken()
             if self._shared.has_private:
                 self._shared.touch(self._weights_under(tensors_in(args, kwargs)))
-            if func.__name__ == "to_local":
-                self.hand_out(args[0])
             return NotImplemented
 
         def gathered(tensor: Tensor) -> Tensor:
             weight = self.weight_of.get(id(tensor))
-            return tensor if weight is None else self._schedule.wholes(self._schedule.bucket_of[weight], [weight])[0]
+            return tensor if weight is None else self._schedule.wholes([weight])[0]
 
         operands = (args, kwargs)
         if (changed := map_tensors(gathered, operands)) is operands:
@@ -52,7 +52,6 @@ class Guard:
         return call(func, *changed)
 
     def hand_out(self, x: DTensor) -> None:
-        """Runs before the user is given the shard of a parameter, or of a view of one."""
         for weight in self._weights_under([x]):
             weight.is_exposed = True
             if weight.is_shared:
@@ -69,11 +68,7 @@ class Guard:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        self._schedule.notice_failure()
-        if self._schedule.phase is not None:
-            raise written_in_forward(None)
-        self._schedule.rounds.wait_until_idle()
-        self._schedule.residency.clear()
+        self._schedule.prepare_write()
         with self._shared.writing():
             yield
 
@@ -85,7 +80,7 @@ class Guard:
             )
         if weight.inner is not None:
             gradient = shard_as(gradient, weight.inner, weight.plan.name)
-        self._schedule.reduce(self._schedule.bucket_of[weight], {weight: gradient})
+        self._schedule.reduce({weight: gradient})
 
     def _differentiate(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """`grad`, or `backward(inputs=...)`: the engine must also run what leads to the parameters' gathers."""
@@ -104,7 +99,7 @@ class Guard:
             if func is torch.autograd.backward:
                 with schedule.run(Phase.BACKWARD):
                     return func(*args, **{**kwargs, "inputs": extended})
-            with schedule.gradients.captured(set(weights.values())) as parts, schedule.run(Phase.BACKWARD):
+            with schedule.capturing(set(weights.values())) as parts:
                 found = func(
                     args[0], extended, *args[2:], **{**kwargs, "allow_unused": True, "materialize_grads": False}
                 )
@@ -130,7 +125,7 @@ class Guard:
 def take_stray_gradient(parameter: Any, gradient: Tensor) -> None:
     """A custom autograd.Function that is given the parameter itself sends the whole gradient there.
 
-    This finds the guard through the parameter: a hook that held it would keep the model from ever being freed.
+    This finds the owner through the parameter: a hook that held it would keep the model from ever being freed.
     """
-    guard = parameter._owner
-    guard.take_gradient(guard.weight_of[id(parameter)], gradient)
+    owner = parameter._owner
+    owner.take_gradient(owner.weight_of[id(parameter)], gradient)

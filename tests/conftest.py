@@ -49,7 +49,7 @@ def ranks():
         yield run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def gpus(ranks):
     """As `ranks`, for a test marked `cuda`: "cuda" is each rank's own GPU, and by default ranks are processes.
 

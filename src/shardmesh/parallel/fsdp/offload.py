@@ -19,7 +19,7 @@ class Offload:
         self._device = device
         self._pinned = pinned
         self._up, self._down = CommunicationStream(device), CommunicationStream(device)
-        self._downloads: deque[Handle[list[Tensor]]] = deque()
+        self._downloads: deque[Handle[None]] = deque()
 
     def upload(self, bucket: Bucket) -> Callable[[], list[Tensor]]:
         """Starts to fetch a bucket that this rank holds whole, and returns the function that waits for its weights."""
@@ -30,9 +30,7 @@ class Offload:
         copies = [torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=self._pinned) for x in parts]
         if self._downloads:  # a handle keeps its parts on the GPU until it is waited for
             self._downloads.popleft().wait()
-        self._downloads.append(
-            self._down.launch(lambda: [y.copy_(x, non_blocking=True) for x, y in zip(parts, copies)])
-        )
+        self._downloads.append(self._down.launch(partial(_copy, parts, copies)))
         return copies
 
     def wait(self) -> None:
@@ -41,3 +39,9 @@ class Offload:
         torch.cuda.synchronize(self._device)
         self._up.join()
         self._down.join()
+
+
+def _copy(parts: list[Tensor], copies: list[Tensor]) -> None:
+    for part, copy in zip(parts, copies):
+        copy.copy_(part, non_blocking=True)
+        part.record_stream(torch.cuda.current_stream(part.device))  # it belongs to the stream that reduced it

@@ -132,9 +132,12 @@ class Sharding:
         for module in model.modules():
             if type(module).forward is nn.SyncBatchNorm.forward and module.process_group is None:
                 found.append(Replaced(module, "forward", partial(sync_batch_norm, module, self.mesh.group())))
-        # On a GPU, a recurrent layer would move its weights into one buffer of cuDNN's.
-        recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-        return found + [Replaced(module, "flatten_parameters", lambda: None) for module in recurrent]
+            elif isinstance(module, nn.RNNBase):
+                # On a GPU, a recurrent layer would move its weights into one buffer of cuDNN's.
+                found.append(Replaced(module, "flatten_parameters", lambda: None))
+                if self._config.compute_dtype is not None:
+                    found.append(Replaced(module, "check_input", partial(_check_input_but_for_dtype, module)))
+        return found
 
     def __deepcopy__(self, memo: Memo) -> "Sharding":
         """A copy of the model, sharded alike. Each rank copies its own shards and buffers."""
@@ -233,6 +236,12 @@ class Sharding:
         buffers = {name: x for name, x in self.model.named_buffers() if not (x.is_meta or isinstance(x, DTensor))}
         for name in names_that_differ(self._groups.everyone, "FSDP buffers", buffers):
             adopt_first(self._groups.everyone, name, buffers[name])
+
+
+def _check_input_but_for_dtype(module: nn.RNNBase, input: torch.Tensor, batch_sizes: torch.Tensor | None) -> None:
+    """A recurrent layer compares its input's dtype with that of its master weights."""
+    like = torch.empty(input.shape, dtype=next(module.parameters()).dtype, device="meta")
+    type(module).check_input(module, like, batch_sizes)
 
 
 def _call_if_alive(method: weakref.WeakMethod, parameter: torch.Tensor) -> None:

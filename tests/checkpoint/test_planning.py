@@ -97,3 +97,20 @@ def test_five_axes_and_ranks_that_hold_nothing(ranks, tmp_path):
 def test_the_manifest_grows_by_under_two_kibibytes_a_rank():
     """At that rate Llama-3-405B on 16,384 ranks takes an eighth of the limit."""
     assert benchmark.measure(64, 1)[-1] - benchmark.measure(32, 1)[-1] < 32 * 2048
+
+
+@pytest.mark.cuda
+def test_deferred_frozen_weights_on_gpus_are_saved_once_and_exported(gpus, tmp_path):
+    def run(world):
+        with sm.empty_init():
+            model = half_frozen()
+        sm.materialize(sm.shard(model, config=sm.FSDPConfig(device="cuda")))
+        sm.save(tmp_path / "checkpoint", model)
+        before = frozen_files(tmp_path / "checkpoint")
+        sm.save(tmp_path / "checkpoint", model, async_op=True).wait()
+        assert frozen_files(tmp_path / "checkpoint") == before and model[0].weight.is_cuda
+        sm.load(tmp_path / "checkpoint", model)
+        sm.export(tmp_path / "out", model)
+
+    gpus(run, 2)
+    assert_equal(load_file(tmp_path / "out/model.safetensors"), snapshot(half_frozen())["model"])

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from shardmesh._torch.dispatch import without_modes
 from shardmesh._torch.patches import Patch
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout, Shard
@@ -23,6 +24,7 @@ from shardmesh.tensor import become, distribute, histories_of, unbecome
 M = TypeVar("M", bound=nn.Module)
 
 
+@without_modes()  # It may be called inside `empty_init`.
 def parallelize(
     model: M, mesh: DeviceMesh | Group | TensorParallel | None = None, plan: Mapping[str, str] | None = None
 ) -> M:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 import types
 
 import torch
@@ -44,11 +45,21 @@ class Event(torch.Event):
     """`torch.cuda.Event`."""
 
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        return super().__new__(cls, "cuda")
+
+    def record(self, stream=None):
+        super().record(stream or torch.cuda.current_stream())
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1e3 * (end._recorded_at - self._recorded_at)
 
 
 def _device_count():
-    return native().device_count()
+    """CUDA_VISIBLE_DEVICES can lower the number. It does not change which devices they are."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = native().device_count()
+    return count if visible is None else min(count, len(list(filter(None, visible.split(",")))))
 
 
 def _init():
@@ -154,6 +165,7 @@ def install():
         _is_in_bad_fork=_is_in_bad_fork,
     )
     vars(torch.cuda.streams).update(Stream=Stream, Event=Event)
+    torch.cuda.nvtx._nvtx = types.SimpleNamespace(rangePushA=_nothing, rangePop=_nothing, markA=_nothing)
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage

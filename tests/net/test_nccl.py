@@ -1,8 +1,10 @@
-"""The NCCL transport. Without a GPU, Gloo stands in for NCCL on CPU tensors, and is held to NCCL's limits."""
+"""The NCCL transport: its results, its number of launches, and the end of its communicators."""
 
 import dataclasses
-from contextlib import ExitStack, contextmanager
-from datetime import timedelta
+import gc
+import time
+from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,89 +14,78 @@ import torch.distributed as dist
 import shardmesh as sm
 from shardmesh.comm.transports.network import nccl
 from tests.comm.test_conformance import DTYPES, everyone, ops_for, reduced, same
+from tests.emulated_cuda import open_communicators, watch
 from tests.net.support import conformance_cases
 
-NCCL_DTYPES = set(DTYPES) - {torch.int16, torch.complex64, torch.complex128}
+pytestmark = pytest.mark.cuda
 
 
-class StandIn(dist.ProcessGroupGloo):
-    """Takes the constructor arguments of ProcessGroupNCCL."""
-
-    class Options:
-        def __init__(self, is_high_priority_stream):
-            self._timeout = None
-
-    def __init__(self, store, rank, size, options):
-        assert isinstance(options._timeout, timedelta)
-        super().__init__(store, rank, size, options._timeout)
+def needs_gpus(count):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"NCCL needs a GPU for each of {count} ranks")
 
 
-def as_strict_as_nccl(find, launches):
-    def operation(group, name):
-        def run(*arguments):
-            *operands, options = arguments
-            tensors = [x for each in operands for x in (each if isinstance(each, list) else [each])]
-            tensors = [x for x in tensors if isinstance(x, torch.Tensor)]
-            assert options.asyncOp and all(x.is_contiguous() for x in tensors)
-            assert len({x.dtype for x in tensors}) == 1 and tensors[0].dtype in NCCL_DTYPES
-            assert name == "all_to_all_single" or all(x.numel() for x in tensors)
-            if "reduce" in name and tensors[0].is_floating_point():
-                assert options.reduceOp not in (dist.ReduceOp.MAX, dist.ReduceOp.MIN), "NCCL would drop NaN"
-            if name == "reduce" and options.rootRank != group.rank():
-                operands = [[tensors[0].clone()]]  # Gloo overwrites the input of every rank, and NCCL the root's alone.
-            launches.append(name)
-            return find(group, name)(*operands, options)
+def by_way_of_gpu(host, method, call, inputs, outputs):
+    """Runs a GPU transport's `method` on copies that overlap as the CPU tensors do."""
+    device, storages = torch.device("cuda", host.rank), {}
 
-        return run
+    def on_gpu(x):
+        storage = x.untyped_storage()
+        if storage.data_ptr() not in storages:
+            storages[storage.data_ptr()] = storage.to(device=device)
+        return x.new_empty(0, device=device).set_(storages[storage.data_ptr()], x.storage_offset(), x.shape, x.stride())
 
-    return operation
+    host.barrier(call)
+    sources, targets = list(map(on_gpu, inputs)), list(map(on_gpu, outputs))
+    method(call, sources, targets)
+    for output, target in zip(outputs, targets):
+        output.data.copy_(target)
 
 
 @contextmanager
-def through_stand_in(world, gpu):
+def through_nccl(world):
     """A group whose CPU tensors go as GPU tensors do: the header over the host's transport, then the data."""
-    launches = []
-    with ExitStack() as stack:
-        for patch in (
-            mock.patch.object(dist, "ProcessGroupNCCL", StandIn, create=True),
-            mock.patch.object(nccl, "identify", lambda device: [gpu]),
-            mock.patch.object(nccl, "operation", as_strict_as_nccl(nccl.operation, launches)),
-        ):
-            stack.enter_context(patch)
-        group = stack.enter_context(world.duplicate("world"))
-        host = group._channel.host
-        transport = nccl.NcclBackend().create(dataclasses.replace(group._channel.child(), backend="nccl"))
-        if transport is not None:
-            stack.callback(transport.close, None)
-            for name in ("broadcast", "all_reduce", "reduce_scatter", "all_gather", "all_to_all"):
-                method = getattr(transport, name)
-                setattr(host, name, lambda call, *args, method=method: (host.barrier(call), method(call, *args)))
-        yield group if transport else None, launches
+    with world.duplicate("world") as group:
+        host, members = group._channel.host, group._channel.child()
+        transport = nccl.NcclBackend().create(dataclasses.replace(members, device=torch.device("cuda", world.rank)))
+        for name in ("broadcast", "all_reduce", "reduce_scatter", "all_gather", "all_to_all"):
+            setattr(host, name, partial(by_way_of_gpu, host, getattr(transport, name)))
+        yield group
+        transport.close(None)
 
 
-@pytest.mark.parametrize(("size", "padding"), [(2, 1 << 20), (3, 0)])
-def test_conformance_with_a_stand_in(ranks, size, padding):
+@pytest.mark.parametrize(("size", "pads"), [(3, True), (2, False)])
+def test_conformance(gpus, size, pads):
     def run(world):
-        with through_stand_in(world, f"gpu {world.rank}") as (group, launches):
-            with mock.patch.object(nccl, "_PADDING", padding):
-                for case in conformance_cases(without=["test_shared_buffer"]):
-                    case(group)
-            assert len(set(launches)) == 5 + (not padding)
-            launches.clear()
-            xs = [torch.ones(length, 3) for length in (6, 7, 12, 25)]
-            sizes = [[len(part) for part in x.tensor_split(size)] for x in xs]
-            group.all_gather(group.reduce_scatter(xs, "avg"), sizes=sizes)
-            assert len(launches) == 2
+        with through_nccl(world) as group, mock.patch.object(nccl, "_pads_well", lambda tensors: pads):
+            for case in conformance_cases(without=["test_shared_buffer"]):
+                case(group)
 
-    ranks(run, size, backend="gloo")
+    needs_gpus(size)
+    gpus(run, size, backend="gloo")
 
 
-def test_ranks_that_share_a_gpu_decline_nccl(ranks):
+@pytest.mark.parametrize("rows", [(8, 4, 12), (6, 7, 25), (1, 2, 1)], ids=["even", "uneven", "mostly on rank 0"])
+def test_a_list_takes_one_launch_each_way(gpus, rows):
     def run(world):
-        with through_stand_in(world, f"gpu {world.rank % 2}") as (group, _):
-            return group is None
+        xs = [torch.arange(count * 3.0, device="cuda").view(count, 3) for count in rows]
+        sizes = [[len(part) for part in x.tensor_split(world.size)] for x in xs]
+        world.all_reduce(xs[0])
+        with mock.patch.object(nccl, "_PADDING", 0), watch() as activity:
+            gathered = world.all_gather(world.reduce_scatter(xs, "avg"), sizes=sizes)
+        assert activity.nccl_calls == ["reduce_scatter", "all_gather"] and activity.host_waits == []
+        assert all(map(torch.equal, gathered, xs))
 
-    assert ranks(run, 3, backend="gloo") == [True] * 3
+    gpus(run, 4)
+
+
+def test_padding_takes_no_kernel_for_each_rank():
+    sizes = [3] * 1365 + [1] + [0] * 2730
+    x = nccl._Divided(torch.arange(4096.0), None, sizes)
+    blocks = list(nccl._blocks(x, rows := torch.zeros(4096, 3)))
+    for block, in_rows in blocks:
+        in_rows.copy_(block)
+    assert len(blocks) == 2 and rows.flatten()[:4096].equal(x.whole)
 
 
 def on_gpus(world, shared):
@@ -127,9 +118,45 @@ def on_gpus(world, shared):
         world.all_reduce(torch.ones(8 + world.rank, device=device))
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("shared", [True, False])
 def test_collectives_on_gpus(ranks, shared):
-    if not shared and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+    needs_gpus(1 if shared else 2)
     ranks(on_gpus, 2, shared, backend=None)
+
+
+def wait_until_none_is_open(world):
+    """Those of earlier tests in this process end too."""
+    gc.collect()
+    torch.cuda.synchronize()
+    deadline = time.monotonic() + 20
+    while open_communicators():
+        assert time.monotonic() < deadline, "a communicator has leaked"
+        time.sleep(0.01)
+    world.barrier()
+
+
+def test_ranks_close_their_groups_in_any_order_and_wait_for_nobody(gpus):
+    def run(world):
+        groups = [world.duplicate(name) for name in "abc"]
+        results = [group.all_reduce(torch.ones(2, device="cuda"), async_op=True) for group in groups]
+        for turn in range(2):
+            if world.rank == turn:
+                for group in groups[:: 1 - 2 * turn]:
+                    group.close()
+            world.barrier()
+        assert all(handle.wait().eq(2).all() for handle in results)
+        wait_until_none_is_open(world)
+
+    gpus(run, 2)
+
+
+def test_a_job_exits_cleanly_though_nccl_is_slow_to_end(capfd):
+    def run(world):
+        end = dist.ProcessGroup.abort
+        dist.ProcessGroup.abort = lambda group: (time.sleep(2.5), end(group), print("ended", flush=True))
+        return world.all_reduce(torch.ones(1, device="cuda")).item()
+
+    needs_gpus(2)
+    assert sm.spawn(run, 2) == [2, 2]
+    output = capfd.readouterr()
+    assert output.out.count("ended") == 2 and "terminate" not in output.err

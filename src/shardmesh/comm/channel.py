@@ -26,6 +26,7 @@ from shardmesh.comm.plans import Plan
 from shardmesh.comm.runtime import Event, RankLocal, current
 from shardmesh.comm.streams import CommunicationStream
 from shardmesh.comm.transports.base import Members, Transport
+from shardmesh.comm.transports.network.device_links import DeviceLinks
 from shardmesh.comm.transports.shm import shortcuts_for
 from shardmesh.comm.transports.staged import Staged
 from shardmesh.errors import CommunicationError
@@ -63,6 +64,7 @@ class Channel:
         """While the last call is a barrier that was only tried: set once the calls before it are done."""
         self._plans: dict[Any, Any] = {}
         self._devices: dict[torch.device, Transport] = {}
+        self.device_links = DeviceLinks(members, uses_nccl=requested in (None, "nccl"))
         self._streams: dict[torch.device, CommunicationStream] = {}
         self._inboxes: dict[int, Order] = {}
         self._children = 0
@@ -356,6 +358,7 @@ class Channel:
                 return
             self.error = error or self.host.closed()
         self.forget_shortcuts()
+        self.device_links.close(error)
         for transport in (*self._devices.values(), self.host):
             transport.close(error)
 
@@ -367,8 +370,8 @@ class Channel:
             tried.wait()
         else:
             self.order.run(lambda: None)
-        for device in self._streams if self.error is None else ():
-            torch.cuda.synchronize(device)
+        for stream in self._streams.values() if self.error is None else ():
+            stream.synchronize()  # Not the whole device: that would wait for a message that nobody receives.
 
     def close(self) -> None:
         self.fail(None)

@@ -471,11 +471,9 @@ class Group:
         """The next tensor that the rank `source` has sent. `out` must have its shape and dtype."""
         if not self.is_member:
             return wrap(None, async_op)
-        channel, source = self._channel, self._peer("source", source)
-        inbox = channel.inbox(source)
+        source = self._peer("source", source)
         _outputs(out)
-        receive = channel.prepared(on_current_stream(partial(self._mail.recv, source, label, out)), "recv", label)
-        return inbox.submit(receive) if async_op else inbox.run(receive)
+        return self._mail.receive(source, label, out, async_op)
 
     def _peer(self, what: str, rank: int) -> int:
         if rank == self.rank:

@@ -4,11 +4,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from shardmesh.comm.handle import Handle, check_timeout
+from shardmesh.comm.handle import Handle, Order, check_timeout
 
 T = TypeVar("T")
 
@@ -83,6 +83,50 @@ def on_current_stream(fn: Callable[[], T]) -> Callable[[], T]:
     return run
 
 
+class Arrival(NamedTuple):
+    """A tensor that was received on a stream of its own, and for a GPU tensor the event that follows its last write."""
+
+    tensor: torch.Tensor
+    end: torch.cuda.Event | None
+
+    @classmethod
+    def on(cls, stream: torch.cuda.Stream, receive: Callable[[], torch.Tensor]) -> "Arrival":
+        with torch.cuda.stream(stream):
+            x = receive()
+            return cls(x, torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None)
+
+    def take(self) -> torch.Tensor:
+        """The tensor, ready for the current stream."""
+        if self.end is not None:
+            stream = torch.cuda.current_stream(self.tensor.device)
+            stream.wait_event(self.end)
+            self.tensor.record_stream(stream)
+        return self.tensor
+
+
+class ArrivalHandle(Handle[torch.Tensor]):
+    """A receive that is done once it is queued on `stream`. `wait` then orders the current stream after it.
+
+    On the caller's stream it would come at an unknown place, perhaps before a collective that the sender made first.
+    """
+
+    def __init__(self, inbox: Order, stream: torch.cuda.Stream, receive: Callable[[], torch.Tensor]) -> None:
+        super().__init__()
+        issued = torch.cuda.current_stream(stream.device).record_event()
+
+        def run() -> Arrival:
+            stream.wait_event(issued)  # The caller's earlier work may still use the tensor that is to be filled.
+            return Arrival.on(stream, receive)
+
+        self._queued = inbox.submit(run)
+        self._queued.add_done_callback(lambda _: self._finish())
+
+    def wait(self) -> torch.Tensor:
+        if not self._finished:
+            self._park()
+        return self._queued.wait().take()
+
+
 class CommunicationStream:
     """One group's stream on one device."""
 
@@ -102,6 +146,9 @@ class CommunicationStream:
         self._running = deque(old for old in self._running if old._inputs is not None and not old.done())
         self._running.append(handle)
         return handle
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
 
     def join(self) -> None:
         """Orders the current stream after everything launched so far."""

@@ -108,7 +108,8 @@ class Collectives {
     auto scaled = [&](const Tensor& part) {
       if (op.op_ != ReduceOp::PREMUL_SUM) return part;
       auto* factor = static_cast<c10d::PreMulSumSupplement*>(op.supplement_.get());
-      return factor->tensor_factor.defined() ? part.mul(cpu_alias(factor->tensor_factor)) : part.mul(factor->double_factor);
+      if (factor->tensor_factor.defined()) return part.mul(cpu_alias(factor->tensor_factor));
+      return part.mul(factor->double_factor);
     };
     Tensor total = scaled(parts[0]);
     for (size_t i = 1; i < parts.size(); i++) {

@@ -1,8 +1,9 @@
-// An NCCL communicator: it runs its operations one at a time, in the order of their launch, and never holds up the host.
+// An NCCL communicator: it runs its operations one at a time, in the order of their launch, while the host goes on.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
 
+#include <set>
 #include <thread>
 
 #include "links.h"

@@ -43,8 +43,8 @@ class Links {
     for (int peer = 0; peer < size; peer++) {
       auto theirs = store.get(c10::str("address/", peer));
       to_.push_back(open_socket());
-      TORCH_CHECK_WITH(DistBackendError, !connect(to_.back(), reinterpret_cast<sockaddr*>(theirs.data()), theirs.size()),
-                       "NCCL error: rank ", peer, " is gone");
+      int failure = connect(to_.back(), reinterpret_cast<sockaddr*>(theirs.data()), theirs.size());
+      TORCH_CHECK_WITH(DistBackendError, !failure, "NCCL error: rank ", peer, " is gone");
       ::send(to_.back(), &rank, sizeof rank, MSG_NOSIGNAL);
     }
     for (int accepted = 0, peer; accepted < size; accepted++) {

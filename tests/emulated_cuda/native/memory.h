@@ -5,8 +5,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <algorithm>
 #include <cstring>
-#include <set>
 
 #include "streams.h"
 
@@ -44,7 +44,7 @@ struct Block {
   std::shared_ptr<void> bytes;  // Shared with NCCL's threads, so that an early free is a report and not a crash.
   int64_t counted_size;
   c10::Stream owner;
-  std::set<int> recorded_timelines;
+  std::vector<c10::Stream> recorded;  // By `record_stream`: reuse waits for what these have queued at the free.
   std::vector<Access> accesses;
 };
 
@@ -71,9 +71,11 @@ inline void free_block(void* context) {
     Lock lock(state_mutex);
     usage[block->owner.device_index()].now -= block->counted_size;
     const Timeline& owner = timeline_of(block->owner);
+    Clock before_reuse = owner.clock;
+    before_reuse.join(host_clock);
+    for (auto stream : block->recorded) before_reuse.join(timeline_of(stream).clock);
     for (auto& access : block->accesses) {
-      bool done = owner.clock.covers(access.moment) || host_clock.covers(access.moment);
-      if (!done && !block->recorded_timelines.count(access.moment.timeline))
+      if (!before_reuse.covers(access.moment))
         fault = c10::str("early free: memory of ", stream_name(owner.index), " is freed while ", access.kernel, " on ",
                          stream_name(access.moment.timeline), " may still use it");
     }
@@ -102,7 +104,8 @@ struct DeviceAllocator : c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
     Lock lock(state_mutex);
-    if (Block* block = block_of(pointer)) block->recorded_timelines.insert(timeline_of(stream).index);
+    Block* block = block_of(pointer);
+    if (block && !std::ranges::count(block->recorded, stream)) block->recorded.push_back(stream);
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {

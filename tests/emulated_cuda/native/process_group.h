@@ -2,6 +2,7 @@
 //
 // - An asynchronous call runs on the communicator's stream, after what the current stream has queued. Its work holds
 //   the tensors until `wait`, which orders the current stream after it and does not block the host.
+// - The tensor of a `send` or `recv` is also recorded on that stream, as by `record_stream`.
 // - A call that is not asynchronous runs on the current stream, and has no work.
 // - A communicator connects at its first use, which blocks until its ranks have all come.
 // - A `send` or `recv` outside a batch gets a communicator for its two ranks, unless the group was connected eagerly.
@@ -26,7 +27,9 @@ class Work : public c10d::Work {
   }
 
   // PyTorch's watchdog keeps the tensors of a work that nobody waits for until it has ended.
-  ~Work() override {
+  ~Work() override { record_tensors(); }
+
+  void record_tensors() {
     for (auto& x : held_) device_allocator.recordStream(x.storage().data_ptr(), stream_);
   }
 
@@ -131,7 +134,8 @@ class ProcessGroupNccl : public c10d::Backend {
   }
 
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return call("reduce", options, [&](Collectives add) { add.reduce(tensors.at(0), options.reduceOp, options.rootRank); });
+    return call("reduce", options,
+                [&](Collectives add) { add.reduce(tensors.at(0), options.reduceOp, options.rootRank); });
   }
 
   WorkPointer allgather(TensorLists& runs, Tensors& parts, const c10d::AllgatherOptions& options) override {
@@ -264,7 +268,10 @@ class ProcessGroupNccl : public c10d::Backend {
       return nullptr;
     }
     order_after(communicator.stream, clock_of(current));
-    return c10::make_intrusive<Work>(operation, communicator.stream, communicator.launch(operation, communicator.stream));
+    Clock end = communicator.launch(operation, communicator.stream);
+    auto work = c10::make_intrusive<Work>(operation, communicator.stream, end);
+    if (operation.name == "send" || operation.name == "recv") work->record_tensors();
+    return work;
   }
 };
 

@@ -42,6 +42,17 @@ def _shared(value: Any) -> Any:
     return value._local if value.sharding.is_replicated else value.full_tensor()
 
 
+def _await_copies(tensors: Sequence[Tensor]) -> None:
+    """GradScaler and fused optimizers copy their numbers to the gradients' device with `non_blocking=True`.
+
+    For offloaded gradients that device is the CPU, whose kernels would read the numbers before they had arrived.
+    """
+    if torch.cuda.is_initialized() and any(x.is_cpu and x.is_pinned() for x in shards_of(tensors)):
+        for gpu in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(gpu):  # The numbers came from a GPU that is in use.
+                torch.cuda.synchronize(gpu)
+
+
 def _misfits(lists: list[Sequence[Any]], layouts: list[Layout | None]) -> set[int]:
     """The entries for which the function of the shards is not the shard of the function."""
     odd = {i for i, layout in enumerate(layouts) if layout is not None and layout.is_partial}
@@ -66,6 +77,7 @@ def elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     layouts = _layouts(lists[0])
     odd = _misfits(lists, layouts)
     shared = [value for value in values if isinstance(value, Tensor)]
+    _await_copies(shared)
     if any(x.requires_grad or (type(x) is DTensor and x._owner is not None) for x in shared):
         odd = set(range(len(layouts)))
 
@@ -132,6 +144,7 @@ def maxima(func: Any, tensors: Sequence[Tensor]) -> Any:
 @takes_owned
 def unscale(func: Any, gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """For GradScaler. If any rank finds an overflow, all skip the step."""
+    _await_copies([found_inf, inverse_scale])
     (flag,) = shards_of([found_inf])
     func(shards_of(gradients), flag, _shared(inverse_scale))
     note_writes(gradients)

@@ -4,36 +4,52 @@ The group has compared headers on the CPU by now. Each operation runs on NCCL's 
 stream has queued, and `wait` orders the current stream after it. Nothing here waits for the device.
 """
 
-import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardmesh._torch.distributed import make_nccl, operation, options
+from shardmesh._torch.distributed import options
 from shardmesh.comm.calls import Call, ReduceOp, fold
 from shardmesh.comm.plans import even_sizes
 from shardmesh.comm.transports.alone import Alone
 from shardmesh.comm.transports.base import DeviceType, Members, Tensors, Transport, copy_all, flat
-from shardmesh.comm.transports.network.connect import patience
-from shardmesh.comm.transports.network.gloo import Counts
-from shardmesh.comm.transports.shm import segment
+from shardmesh.comm.transports.network import communicator
+from shardmesh.comm.transports.network.communicator import Communicator
 from shardmesh.errors import CommunicationError
 
-_PADDING = 1 << 20
-"""Uneven parts are padded to the longest, unless that doubles the bytes and adds more than this many."""
+_PADDING = 1 << 24
+"""Uneven parts are padded to the longest, unless that doubles a call's bytes and adds more than this many."""
+
+
+class _Divided(NamedTuple):
+    """A flat tensor that is divided among the ranks."""
+
+    whole: Tensor
+    part: Tensor
+    """This rank's."""
+    sizes: Sequence[int]
+
+    @property
+    def is_even(self) -> bool:
+        return min(self.sizes) == max(self.sizes)
 
 
 class NcclTransport(Transport):
-    """NCCL takes equal parts, and reduces only some dtypes as PyTorch does. The rest is built from what it has."""
+    """A gather is one NCCL call, and a reduction one for each dtype, however many tensors and ranks there are.
 
-    def __init__(self, members: Members, group: dist.ProcessGroup) -> None:
+    NCCL is fastest with equal parts, so others are padded. Where a few ranks hold nearly everything, that would waste
+    too much: then each rank's parts are joined, and PyTorch broadcasts or reduces these runs in one launch.
+    """
+
+    def __init__(self, members: Members) -> None:
         super().__init__(members)
-        self._nccl = group
+        self._communicator = Communicator(members)
+        self._run = self._communicator.run
 
     def barrier(self, call: Call) -> None:
         pass
@@ -42,80 +58,89 @@ class NcclTransport(Transport):
         for source, target in zip(inputs, outputs):
             if self.rank == call.root:
                 copy_all([source], [target])
-            self._broadcast(target, call.root)
+            if target.numel():
+                self._run("broadcast", [_bytes(target)], options("Broadcast", rootRank=call.root))
 
     def all_reduce(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        native = []
+        native = defaultdict(list)
         for source, target in zip(map(flat, inputs), map(flat, outputs)):
             if not source.numel():
                 continue
             if _is_native(source.dtype, call.op):
                 copy_all([source], [target])
-                native.append([_real(target)])
+                native[_real(target).dtype].append(_real(target))
             else:
                 sizes = even_sizes(source.numel(), self.size)
                 own = self._fold(source, sizes, call.op, source.new_empty(sizes[self.rank]))
-                self._all_gather([own], [target], [sizes])
-        for (tensors,) in _by_dtype(native):
+                self._all_gather([_Divided(target, own, sizes)])
+        for tensors in native.values():
             self._run("allreduce_coalesced", tensors, options("AllreduceCoalesced", reduceOp=_op(call.op)))
 
     def reduce_scatter(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        even, padded = [], []
-        for source, target, sizes in zip(map(flat, inputs), map(flat, outputs), call.counts):
-            if not source.numel():
-                continue
-            if not _is_native(source.dtype, call.op):
-                self._fold(source, sizes, call.op, target)
-            elif min(sizes) == max(sizes):
-                even.append([_real(target), _real(source)])
-            elif _pads_well(sizes, source.itemsize):
-                rows, row = source.new_zeros(self.size, max(sizes)), source.new_empty(max(sizes))
-                for place, run in zip(rows, source.split_with_sizes(sizes)):
-                    place[: len(run)] = run
-                even.append([_real(row), _real(rows.view(-1))])
-                padded.append((row[: len(target)], target))
+        native = defaultdict(list)
+        for x in _divided(inputs, outputs, call.counts):
+            if _is_native(x.whole.dtype, call.op):
+                native[x.whole.dtype].append(x)
             else:
-                for root, run in enumerate(source.split_with_sizes(sizes)):
-                    if len(run):  # Only the root's tensor is written.
-                        total = target.copy_(run) if root == self.rank else run
-                        self._run("reduce", [_real(total)], options("Reduce", reduceOp=_op(call.op), rootRank=root))
-        for parts, wholes in _by_dtype(even):
-            self._run("reduce_scatter_single_coalesced", parts, wholes, options("ReduceScatter", reduceOp=_op(call.op)))
-        for source, target in padded:
-            target.copy_(source)
+                self._fold(x.whole, x.sizes, call.op, x.part)
+        for tensors in native.values():
+            (self._reduce_padded if _pads_well(tensors) else self._reduce_runs)(tensors, call.op)
 
     def all_gather(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
-        self._all_gather(inputs, outputs, call.counts)
+        self._all_gather(_divided(outputs, inputs, call.counts))
 
     def all_to_all(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         if call.nbytes:
             self._swap(inputs[0], outputs[0], call.counts[self.rank], [row[self.rank] for row in call.counts])
 
-    def _all_gather(self, inputs: Tensors, outputs: Tensors, counts: Counts) -> None:
-        even, padded = [], []
-        for source, target, sizes in zip(map(flat, inputs), map(flat, outputs), counts):
-            if not target.numel():
-                continue
-            if min(sizes) == max(sizes):
-                even.append([_bytes(target), _bytes(source)])
-            elif _pads_well(sizes, source.itemsize):
-                rows = source.new_empty(self.size, max(sizes))
-                rows[self.rank, : len(source)] = source
-                even.append([_bytes(rows), _bytes(rows[self.rank])])
-                padded.append(([row[:size] for row, size in zip(rows, sizes)], target))
-            else:
-                runs = target.split_with_sizes(sizes)
-                copy_all([source], [runs[self.rank]])
-                for root, run in enumerate(runs):
-                    self._broadcast(run, root)
-        for wholes, parts in _by_dtype(even):
-            self._run("all_gather_single_coalesced", wholes, parts, options("Allgather"))
-        for trimmed, target in padded:
-            torch.cat(trimmed, out=target)
+    def _all_gather(self, tensors: Sequence[_Divided]) -> None:
+        if tensors:
+            (self._gather_padded if _pads_well(tensors) else self._gather_runs)(tensors)
 
-    def _broadcast(self, x: Tensor, root: int) -> None:
-        if x.numel():
-            self._run("broadcast", [_bytes(x)], options("Broadcast", rootRank=root))
+    def _gather_padded(self, tensors: Sequence[_Divided]) -> None:
+        wholes, parts, padded = [], [], []
+        for x in tensors:
+            whole, part = x.whole, x.part
+            if not x.is_even:
+                whole = x.whole.new_empty(self.size, max(x.sizes))
+                part = whole[self.rank]
+                part[: len(x.part)] = x.part
+                padded.append((x, whole))
+            wholes.append(_bytes(whole))
+            parts.append(_bytes(part))
+        self._run("all_gather_single_coalesced", wholes, parts, options("Allgather"))
+        for x, rows in padded:
+            for block, in_rows in _blocks(x, rows):
+                block.copy_(in_rows)
+
+    def _reduce_padded(self, tensors: Sequence[_Divided], op: ReduceOp) -> None:
+        wholes, parts, padded = [], [], []
+        for x in tensors:
+            whole, part = x.whole, x.part
+            if not x.is_even:
+                whole, part = x.whole.new_zeros(self.size, max(x.sizes)), x.part.new_empty(max(x.sizes))
+                for block, in_rows in _blocks(x, whole):
+                    in_rows.copy_(block)
+                padded.append((x, part))
+            wholes.append(_real(flat(whole)))
+            parts.append(_real(part))
+        self._run("reduce_scatter_single_coalesced", parts, wholes, options("ReduceScatter", reduceOp=_op(op)))
+        for x, row in padded:
+            x.part.copy_(row[: len(x.part)])
+
+    def _gather_runs(self, tensors: Sequence[_Divided]) -> None:
+        pieces, lengths = _by_rank([(_bytes(x.whole), [n * x.whole.itemsize for n in x.sizes]) for x in tensors])
+        own = torch.cat([_bytes(x.part) for x in tensors])
+        joined = own.new_empty(sum(lengths))
+        self._run("allgather", [list(joined.split_with_sizes(lengths))], [own], options("Allgather"))
+        torch.split_with_sizes_copy(joined, [len(piece) for piece in pieces], out=pieces)
+
+    def _reduce_runs(self, tensors: Sequence[_Divided], op: ReduceOp) -> None:
+        pieces, lengths = _by_rank([(x.whole, x.sizes) for x in tensors])
+        runs = torch.cat(pieces).split_with_sizes(lengths)
+        own = torch.empty_like(runs[self.rank])
+        self._run("reduce_scatter", [_real(own)], [list(map(_real, runs))], options("ReduceScatter", reduceOp=_op(op)))
+        torch.split_with_sizes_copy(own, [len(x.part) for x in tensors], out=[x.part for x in tensors])
 
     def _swap(self, source: Tensor, target: Tensor, sent: Sequence[int], received: Sequence[int]) -> None:
         sizes = ([count * source.itemsize for count in counts] for counts in (received, sent))
@@ -127,21 +152,29 @@ class NcclTransport(Transport):
         self._swap(source, parts, sizes, [sizes[self.rank]] * self.size)
         return fold(parts.unbind(), op, out)
 
-    def _run(self, name: str, *arguments: Any) -> None:
-        try:
-            operation(self._nccl, name)(*arguments).wait()
-        except dist.DistError as error:
-            message = f'NCCL failed in group "{self.members.name}": {error}\nSet NCCL_DEBUG=WARN to hear its reason.'
-            raise CommunicationError(message, rank=self.rank, backend=self.members.backend) from None
-
     def close(self, error: CommunicationError | None) -> None:
-        """Aborting frees a stream that waits for a lost rank. Either way out may wait for the others, so we do not."""
-        if error is None and self.members.device.type == "cuda":
-            with suppress(RuntimeError):
-                torch.cuda.synchronize(self.members.device)  # Others need this rank's queued collectives to end.
-        leaving = threading.Thread(target=self._nccl.abort if error else self._nccl.shutdown, daemon=True)
-        leaving.start()
-        leaving.join(0.2 if error else 2)
+        self._communicator.close(error)
+
+
+def _divided(wholes: Tensors, parts: Tensors, counts: Iterable[Sequence[int]]) -> list[_Divided]:
+    return [_Divided(flat(whole), flat(part), sizes) for whole, part, sizes in zip(wholes, parts, counts) if any(sizes)]
+
+
+def _blocks(x: _Divided, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each stretch of ranks whose parts are equally long: those parts in `x.whole`, and in the padded `rows`."""
+    start = rank = 0
+    for length, stretch in groupby(x.sizes):
+        count = len(list(stretch))
+        if length:
+            yield x.whole[start : start + count * length].view(count, length), rows[rank : rank + count, :length]
+        start, rank = start + count * length, rank + count
+
+
+def _by_rank(wholes: Sequence[tuple[Tensor, Sequence[int]]]) -> tuple[list[Tensor], list[int]]:
+    """The pieces of all tensors, with rank 0's first and no empty one, and how many elements each rank has."""
+    pieces = zip(*(whole.split_with_sizes(sizes) for whole, sizes in wholes))
+    lengths = [sum(own) for own in zip(*(sizes for _, sizes in wholes))]
+    return [piece for own in pieces for piece in own if len(piece)], lengths
 
 
 def _is_native(dtype: torch.dtype, op: ReduceOp) -> bool:
@@ -151,11 +184,13 @@ def _is_native(dtype: torch.dtype, op: ReduceOp) -> bool:
     return dtype is not torch.int16
 
 
-def _pads_well(sizes: Sequence[int], itemsize: int) -> bool:
-    return (len(sizes) * max(sizes) - sum(sizes)) * itemsize <= max(sum(sizes) * itemsize, _PADDING)
+def _pads_well(tensors: Sequence[_Divided]) -> bool:
+    needed = sum(x.whole.nbytes for x in tensors)
+    padded = sum(len(x.sizes) * max(x.sizes) * x.whole.itemsize for x in tensors)
+    return padded - needed <= max(needed, _PADDING)
 
 
-def _op(op: ReduceOp) -> Any:
+def _op(op: ReduceOp) -> dist.ReduceOp:
     return getattr(dist.ReduceOp, op.name)
 
 
@@ -167,33 +202,18 @@ def _real(x: Tensor) -> Tensor:
     return x.view(x.dtype.to_real()) if x.is_complex() else x
 
 
-def _by_dtype(rows: Iterable[list[Tensor]]) -> list[list[list[Tensor]]]:
-    """The columns of the rows of each dtype: one launch takes many tensors, but of one dtype."""
-    batches = defaultdict(list)
-    for row in rows:
-        batches[row[0].dtype].append(row)
-    return [list(map(list, zip(*batch))) for batch in batches.values()]
-
-
-def identify(device: torch.device) -> list[str]:
-    """Names for a GPU, of which ranks that share it have at least one in common. MIG slices share a PCI address."""
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return [str(gpu.uuid), f"{segment.host_key()} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"]
-
-
 class NcclBackend:
     name = "nccl"
     priority = 40
     device_types = (DeviceType.CUDA, DeviceType.ROCM)
 
     def is_available(self) -> bool:
-        return dist.is_nccl_available() and torch.cuda.device_count() > 0  # Counting starts no CUDA context.
+        return communicator.is_available()
 
     def create(self, members: Members) -> Transport | None:
         if members.size == 1:
             return Alone(members)
-        names = [name for own in members.exchange(identify(members.device)) for name in own]
+        names = [name for own in members.exchange(communicator.identify(members.device)) for name in own]
         if len(set(names)) < len(names):  # NCCL refuses two ranks on one GPU.
             return None
-        store = dist.PrefixStore(members.key, members.store)
-        return NcclTransport(members, make_nccl(store, members.rank, members.size, members.device, patience(members)))
+        return NcclTransport(members)

@@ -108,8 +108,10 @@ class Reader:
             )
         facts = (old.shape, old.dtype, getattr(old, "sharding", None)) if isinstance(old, Tensor) else None
         if facts == (saved.shape, dtype, layout) and old.ndim and self._is_free(old):
-            self.plan_write(old, saved)
-            return self._made.setdefault(key, old)
+            # Only its memory: another rank may need a new tensor here, and both must start with no history of writes.
+            reused = wrap(shard_of(old)[0], layout) if layout else old
+            self.plan_write(reused, saved)
+            return self._made.setdefault(key, reused)
         x = torch.empty(layout.local_shape if layout else saved.shape, dtype=dtype, device=device)
         x = wrap(x, layout) if layout else x
         saved.verify([box for box, _ in shard_of(x)[1]], self._scratch)

@@ -9,6 +9,7 @@ On the emulated GPU: `python -m tests.emulated_cuda python -m tests.zoo --device
 import argparse
 import collections
 import fnmatch
+import gc
 import hashlib
 import json
 import sys
@@ -128,6 +129,8 @@ def main():
         missing = [column for column in options.columns if not is_known(name, column)]
         if not is_known(name, PLAIN) or (missing and cells[name, PLAIN].verdict is Verdict.RIGHT):
             run_model(name, missing, options, results)
+            gc.collect()
+            gc.freeze()  # Or every full collection would walk all the modules that have been imported.
         if cells[name, PLAIN].verdict is Verdict.RIGHT:
             print(_row(name, [cells[name, column].verdict for column in options.columns]), flush=True)
     sys.exit(not report(names, options.columns, cells))

@@ -1,7 +1,8 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
 
-.PHONY: bench opdb kills programs signals train test lint stress zoo
+.PHONY: bench gpu opdb kills programs signals train test lint stress zoo
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
@@ -9,6 +10,14 @@ train: .venv/.base
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not cuda" $(ARGS)
 	$(BIN)/pytest -n 2 --dist loadfile -m cuda -rfEs $(ARGS)
+
+GPU_STEP := $(BIN)/python -m benchmarks.training --device cuda --tokens 4096
+
+gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU: make test emulates one')"
+	$(BIN)/pytest -n 4 --dist loadfile -m cuda -rfEs $(ARGS)
+	$(GPU_STEP) --contenders compute fsdp2 fsdp2-keep shardmesh
+	$(GPU_STEP) --contenders fsdp2 shardmesh --memory
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -40,7 +49,7 @@ lint: .venv/.dev
 # torch is installed first and alone, so that no other package chooses its version.
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -qq torch==2.13.0
+	$(BIN)/pip install -qq torch==$(TORCH)
 	$(BIN)/pip install -qq -e .
 	touch $@
 

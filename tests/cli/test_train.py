@@ -2,20 +2,24 @@ import re
 import subprocess
 import sys
 from argparse import Namespace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
 import shardmesh as sm
 from shardmesh.cli import main, train
-from shardmesh.cli.builtin import ByteTransformer
 from shardmesh.cli.common import Refusal
-from shardmesh.cli.corpus import IGNORED, Corpus, read_text
-from shardmesh.cli.train_checks import describe_run
-from tests.fsdp.parity import assert_same, on_both, pair
+from shardmesh.cli.train import sample
+from shardmesh.cli.train.data.files import DataFile
+from shardmesh.cli.train.data.order import permutation
+from shardmesh.cli.train.data.text import read_pieces
+from shardmesh.cli.train.progress import identify
+from tests.cli.support import metrics
+from tests.cli.support import train as train_command
 from tests.models import TEXT
 
 
@@ -26,18 +30,8 @@ def text(tmp_path):
     return path
 
 
-@pytest.fixture(autouse=True)
-def short_samples(monkeypatch):
-    """A whole sample takes longer than these tests' training."""
-    monkeypatch.setattr(train, "SAMPLE_BYTES", 2)
-    monkeypatch.setattr(train, "SAMPLE_TOKENS", 5)
-
-
 def command(*arguments):
-    try:
-        return main(["train", "--backend", "simulated", "--cpu", "--seq-len", "12", *map(str, arguments)])
-    except SystemExit as stop:
-        return stop.code
+    return train_command("--seq-len", 12, *arguments)
 
 
 def losses(output):
@@ -61,7 +55,7 @@ def test_under_torchrun(text):
 
 
 def test_transformers_opens_the_result(model_folder, text, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(train, "SAMPLE_TOKENS", 40)
+    monkeypatch.setattr(sample, "SAMPLE_TOKENS", 40)
     out = tmp_path / "tuned [1]"
     assert command("--model", model_folder, "--text", text, "--out", out, "--steps", 12, "--lr", 0.02) == 0
     output = capsys.readouterr().out
@@ -108,32 +102,20 @@ def test_a_resumed_run_ends_on_the_same_bits(text, tmp_path, dtype, capsys):
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
-@on_both
-def test_micro_batches_are_weighted_by_their_tokens(ranks, backend):
-    inputs = torch.arange(48).view(4, 1, 12)
-    targets = torch.where(torch.arange(12) < torch.tensor([1, 7, 0, 12]).view(4, 1, 1), inputs + 1, IGNORED)
-
-    def run(world):
-        model, reference = pair(ByteTransformer, dtype=torch.float32)
-        batches = list(zip(inputs, targets))[2 * world.rank :][:2]
-        scaler = torch.amp.GradScaler("cpu", enabled=False)
-        loss, tokens = train.accumulate(model, batches, world, scaler, torch.device("cpu"))
-        expected = F.cross_entropy(reference(inputs[:, 0]).flatten(0, 1), targets.flatten())
-        expected.backward()
-        assert (loss, tokens) == (pytest.approx(expected.item()), 20)
-        assert_same(model, reference)
-
-    ranks(run, 2, backend=backend)
+def test_an_epoch_counts_every_token_but_the_first_once(text, tmp_path):
+    assert command("--text", text, "--epochs", 1, "--batch-size", 20, "--accumulate", 2, "--out", tmp_path) == 0
+    assert sum(line["tokens"] for line in metrics(tmp_path)) == len(TEXT) - 1
 
 
-def test_an_epoch_has_every_target_once():
-    _, targets = Corpus(torch.arange(23), 5, seed=1).batch(0, 5)
-    assert sorted(targets[targets != IGNORED].tolist()) == list(range(1, 23))
+@pytest.mark.parametrize("size", [1, 255, 256, 70_000])
+def test_the_order_is_numpys_permutation(size):
+    assert np.array_equal(permutation(size, [1, 2]), np.random.default_rng([1, 2]).permutation(size))
 
 
 def test_a_byte_order_mark_and_windows_line_ends_change_nothing(text):
-    text.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert read_text(text) == TEXT
+    text.write_bytes((200 * TEXT).replace("\n", "\r\n").encode("utf-8-sig"))
+    pieces = list(read_pieces(DataFile("--text", "text", text)))
+    assert "".join(pieces) == 200 * TEXT and len(pieces) == 4 and all(piece.endswith("\n") for piece in pieces)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +124,11 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(text):
         (None, "", "No such file"),
         (b"\xef\xbb\xbf \r\n", "", "is empty"),
         (b"a", "", "single token"),
+        (b'{"Messages": [{"role": "user", "content": "a"}]}', "", "Give it as --data"),
+        (b"prompt,completion\na,b", "", "Give it as --data"),
+        (b"text", "--data {text}", "Leave one out"),
+        (b"text", "--model {folder} --merge", "--lora RANK"),
+        (b"text", "--model {folder} --lora 2 --lora-targets q_proj,vproj", "has 'vproj'"),
         ("café".encode("cp1252"), "", "not UTF-8"),
         ("text".encode("utf-16-le"), "", "UTF-16"),
         (b"text", "--model ./no/such/folder", "cannot open the model"),
@@ -201,7 +188,7 @@ def test_a_checkpoint_resumes_only_its_own_run(text, tmp_path, capsys):
 def test_ranks_that_read_different_texts_are_refused(ranks):
     def run(world):
         with pytest.raises(Refusal, match=r"--text is 9 tokens .* on rank 0, but 9 tokens .* on rank 1"):
-            describe_run(Namespace(seq_len=4, seed=1), torch.arange(9) + world.rank, world)
+            identify(world, Namespace(seq_len=4, seed=1), {"--text": {"tokens": 9, "hash": world.rank}})
 
     ranks(run, 2)
 
@@ -226,5 +213,6 @@ def test_a_missing_extra_gets_one_message(model_folder, monkeypatch, capsys):
 
 
 def test_it_uses_public_names_only():
-    with open(train.__file__) as source:
-        assert set(re.findall(r"\bsm\.(\w+)", source.read())) <= set(sm.__all__)
+    source = "".join(path.read_text() for path in Path(train.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r"\bsm\.(\w+)", source)) <= set(sm.__all__)
+    assert set(re.findall(r"from shardmesh\.(?!cli\b)([\w.]+)", source)) <= {"comm.agreement"}

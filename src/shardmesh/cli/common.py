@@ -1,10 +1,15 @@
 """What the commands share: finding a model, and refusing with one message."""
 
 import contextlib
+import errno
 import importlib
-import sys
+import json
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Refusal(Exception):
@@ -20,10 +25,6 @@ def refusing(*kinds: type[Exception]) -> Iterator[None]:
         raise Refusal(str(error)) from None
 
 
-def tell(error: Exception) -> None:
-    print(f"shardmesh: {error}", file=sys.stderr, flush=True)
-
-
 def mesh_shape(ranks: int, tp: int) -> dict[str, int]:
     if ranks % tp:
         raise Refusal(f"{ranks} ranks do not divide by --tp {tp}. Make --ranks a multiple of it.")
@@ -34,6 +35,27 @@ def open_config(name: str) -> Any:
     """Never runs code that comes with a model, about which transformers would ask on every rank."""
     with opening(name) as transformers:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def open_adapter_config(name: str) -> dict[str, Any] | None:
+    """The settings of the LoRA adapters that `name` has, if it has adapters."""
+    with opening(name) as transformers:
+        found = transformers.utils.find_adapter_config_file(name)
+        config = found and json.loads(Path(found).read_bytes())
+    if config and not (config.get("peft_type") == "LORA" and config.get("base_model_name_or_path")):
+        raise Refusal(f"the adapters of {name} are not LoRA's, or name no base model. Merge them with PEFT first.")
+    return config or None
+
+
+def open_tokenizer(name: str, base: str) -> "PreTrainedTokenizerBase":
+    """That of `name`. Adapters may have none of their own, and then take that of their `base`."""
+    with opening(name) as transformers:
+        if name != base and not transformers.models.auto.tokenization_auto.get_tokenizer_config(name):
+            name = base
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where it finds no files
+        raise Refusal(f"{name} has no tokenizer. Save one beside the model, with its save_pretrained.")
+    return tokenizer
 
 
 def model_class(config: Any) -> Any:
@@ -48,7 +70,7 @@ def model_class(config: Any) -> Any:
 
 
 def hf_extra(name: str) -> Any:
-    """Imports transformers or peft."""
+    """Imports transformers, peft or datasets."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -67,6 +89,8 @@ def opening(model: str) -> Iterator[Any]:
     try:
         yield transformers
     except (OSError, ValueError, ImportError) as error:
+        if getattr(error, "errno", None) in (errno.ENOMEM, errno.EMFILE):  # no fault of the model's
+            raise
         reason = str(error).strip().partition("\n")[0]
         raise Refusal(
             f"cannot open the model {model!r}: {reason}\n"

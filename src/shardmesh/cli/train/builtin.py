@@ -50,5 +50,5 @@ class ByteTransformer(nn.Module):
         self.blocks = nn.Sequential(*[Block() for _ in range(DEPTH)])
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.norm(self.blocks(self.embedding(tokens))))
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.head(self.norm(self.blocks(self.embedding(input_ids))))

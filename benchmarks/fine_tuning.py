@@ -1,7 +1,8 @@
-"""`shardmesh train` beside TRL's SFTTrainer; with --learn, whether it learns; with --large-file, its start-up.
+"""`shardmesh train` beside TRL's SFTTrainer, or with --learn, whether it learns.
 
 Every contender is a command of its own, on all cores. It trains float32 weights with fused AdamW on the same
 conversations, about 1,024 tokens a step, and counts only the answers. The first step is left out of the speed.
+In float32 on an AMD processor our layers multiply with oneDNN; in bfloat16 both sides have the same kernels.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from benchmarks.harness import headline, print_table, pss
 from benchmarks.training import SMOLLM2, small_llama
 
 TOKENS, TRAINING, HELD_OUT = 1024, 320, 40
-OURS = {"shardmesh": [], "shardmesh-bfloat16": ["--compute-dtype", "bfloat16"], "shardmesh-same-kernels": []}
+OURS = {"shardmesh": [], "shardmesh-bfloat16": ["--compute-dtype", "bfloat16"]}
 TRL = [
     f"trl{ranks}-{dtype}-{batches}"
     for ranks in (1, 2)

@@ -12,7 +12,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -82,7 +82,7 @@ def data_file(flag: str, path: Path) -> Iterator[DataFile]:
         yield DataFile(flag, str(path), readable)
 
 
-def read_records(file: DataFile) -> Iterator[Record]:
+def read_records(file: DataFile) -> Generator[Record, None, None]:
     head, suffix = file.head(), Path(file.name).suffix.lower()
     if head.startswith(b"PAR1"):
         yield from _parquet_records(file)

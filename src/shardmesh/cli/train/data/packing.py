@@ -29,7 +29,8 @@ def pack_rows(file: DataFile, encoded: Path, seq_len: int) -> Path:
     """The entry with the packs of the entry `encoded`."""
 
     def write(entry: Path) -> dict[str, object]:
-        facts = read_facts(encoded) | {"encoded": encoded.name, "cut": 0, "left_out": 0}
+        facts = read_facts(encoded)
+        facts.update(encoded=encoded.name, cut=0, left_out=0)
 
         def cut_rows() -> Iterator[_Row]:
             for start, length, first_counted in _shuffled(MappedArray(encoded / "rows.bin", ROW)):

@@ -7,6 +7,7 @@ In float32 on an AMD processor our layers multiply with oneDNN; in bfloat16 both
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -79,7 +80,10 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         for name in args.contenders:
             _, peaks[name] = run(command(name, model, data, folder / name, args.steps))
             lines = read_metrics(folder / name)
-            speeds[name] += [now["tokens"] / (now["seconds"] - was["seconds"]) for was, now in zip(lines, lines[1:])]
+            speeds[name] += [
+                now["tokens"] / (now["seconds"] - was["seconds"]) for was, now in itertools.pairwise(lines)
+            ]
+            print(f"{name}: {speeds[name]} tokens/s, {peaks[name] / 2**30:.2f} GiB", file=sys.stderr)
     speed = {name: statistics.median(samples) for name, samples in speeds.items()}
     best = max((speed[name] for name in speed if name in TRL), default=torch.nan)
     rows = [(name, speed[name], speed[name] / best, peaks[name] / 2**30) for name in speed]
@@ -107,7 +111,9 @@ def learn(folder: Path) -> None:
     held_out = conversations.write(folder / "held-out.jsonl", chats[TRAINING:])
     flags = ["--data", data, "--eval-data", held_out, "--epochs", 1, "--out", folder / "tuned"]
     print(run(["shardmesh", "train", "--cpu", "--model", SMOLLM2, *flags])[0])
-    rows = [(name, exact_answers(model, chats[TRAINING:])) for name, model in (("before", SMOLLM2), ("after", flags[-1]))]
+    rows = [
+        (name, exact_answers(model, chats[TRAINING:])) for name, model in (("before", SMOLLM2), ("after", flags[-1]))
+    ]
     print_table("SmolLM2, one epoch", ["training", f"exact answers of {HELD_OUT} held out"], rows, "transformers")
 
 

@@ -43,6 +43,7 @@ def packs_of(path, tokenizer, seq_len=512):
         ("no suffix", json.dumps(ROWS)),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n"),
         ("a.CSV", '[Draft] answers;;\n\nId; Prompt ;Completion\n1;"Who; is,\nhe?";007\n\n2;2020-01-01;NA;\n'),
+        ("a.csv", CSV.replace(",c", ", c").replace(",0", ", 0").replace(",N", ", N")),
         ("a.tsv", 'prompt\tcompletion\n"Who; is,\nhe?"\t007\n2020-01-01\tNA'),
     ],
 )

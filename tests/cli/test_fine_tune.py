@@ -242,3 +242,11 @@ def test_a_process_on_an_ascii_terminal_reads_a_pipe_and_stops_on_sigterm(tmp_pa
             assert process.wait() == 130 and (tmp_path / "é" / "manifest.json").exists()
         finally:
             process.kill()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flags", ["--tp 1", "--tp 2"])
+def test_on_gpus(chat_model, chats, tmp_path, flags):
+    common = ["train", "--backend", "simulated", "--ranks", 2, "--model", chat_model, "--data", chats, "--steps", 1]
+    assert main([*map(str, common), "--eval-data", str(chats), "--out", str(tmp_path), *flags.split()]) == 0
+    assert_first_step(tmp_path, *opened(chat_model))

@@ -144,7 +144,9 @@ def _csv_records(file: DataFile, stream: TextIO) -> Iterator[Record]:
     if not "".join(first_lines).strip():
         return
     above, delimiter, header = _find_header(file, first_lines)
-    reader = csv.reader(itertools.chain(first_lines[above + 1 :], lines), delimiter=delimiter, strict=True)
+    is_spaced = first_lines[above].count(f"{delimiter} ") == len(header) - 1 > 0  # as in "prompt, completion"
+    body = itertools.chain(first_lines[above + 1 :], lines)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         place = f"line {above + reader.line_num + 2}"
         try:

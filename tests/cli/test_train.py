@@ -128,7 +128,7 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(text):
         (b"prompt,completion\na,b", "", "Give it as --data"),
         (b"text", "--data {text}", "Leave one out"),
         (b"text", "--model {folder} --merge", "--lora RANK"),
-        (b"text", "--model {folder} --lora 2 --lora-targets q_proj,vproj", "has 'vproj'"),
+        (b"the fox", "--model {folder} --lora 2 --lora-targets q_proj,vproj", "has 'vproj'"),
         ("café".encode("cp1252"), "", "not UTF-8"),
         ("text".encode("utf-16-le"), "", "UTF-16"),
         (b"text", "--model ./no/such/folder", "cannot open the model"),

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import itertools
+import json
 import operator
 import os
-import pickle
 import threading
 import time
 import weakref
@@ -38,7 +38,7 @@ _CACHED_PLANS = 4096
 _PLAIN = {str, int, tuple, type(None), ReduceOp}
 """The types of arguments whose hash stands for their value."""
 _INLINE = 248
-"""Pickles of up to this many bytes travel with their length, in one exchange."""
+"""Shared values of up to this many bytes travel with their length, in one exchange."""
 
 channels: "RankLocal[weakref.WeakSet[Channel]]" = RankLocal(weakref.WeakSet)
 """This rank's ends of all its groups."""
@@ -305,13 +305,15 @@ class Channel:
             raise
 
     def share(self, call: Call, value: Any) -> list[Any]:
-        """Every rank's `value`, under the header `call`, unreported."""
-        data = pickle.dumps(value)
+        """Every rank's `value`, as JSON gives it back, under the header `call`, unreported."""
+        return [json.loads(item) for item in self.share_bytes(call, json.dumps(value).encode())]
+
+    def share_bytes(self, call: Call, data: bytes) -> list[bytes]:
         slots = self._gather_bytes(call, len(data).to_bytes(8) + data[:_INLINE].ljust(_INLINE), None)
         lengths = [int.from_bytes(slot[:8]) for slot in slots]
         if max(lengths) <= _INLINE:
-            return [pickle.loads(slot[8:]) for slot in slots]
-        return [pickle.loads(item) for item in self._gather_bytes(call, data, lengths)]
+            return [bytes(slot[8 : 8 + length]) for slot, length in zip(slots, lengths)]
+        return list(map(bytes, self._gather_bytes(call, data, lengths)))
 
     def _gather_bytes(self, header: Call, data: bytes, lengths: list[int] | None) -> list[memoryview]:
         lengths = lengths or [len(data)] * self.members.size
@@ -320,7 +322,7 @@ class Channel:
             call = self._remember(key, Call(header.text, "(object)", counts=[lengths], nbytes=sum(lengths)))
             call.text = header.text
         received = bytearray(call.nbytes)
-        tensors = [[torch.frombuffer(buffer, dtype=torch.uint8)] for buffer in (bytearray(data), received)]
+        tensors = [[packing.as_tensor(buffer)] for buffer in (bytearray(data), received)]
         self.guard(self.host.all_gather, call, *tensors)
         view, parts = memoryview(received), []
         for length in lengths:

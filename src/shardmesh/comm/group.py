@@ -282,15 +282,15 @@ class Group:
         if self.rank == root:
             try:
                 (x,) = check_tensors([x], "the root of a scatter passes")
-                offer = (x.dtype, tuple(x.shape)), x.device.type
+                offer = {"dtype": str(x.dtype).removeprefix("torch."), "shape": x.shape, "device": x.device.type}
             except (TypeError, ValueError) as error:  # Only the root can tell, and the others would wait for it.
-                x, offer = None, error
+                x, offer = None, {"error": str(error), "is_type_error": isinstance(error, TypeError)}
 
         def run() -> Tensor:
             offered = channel.share(channel.header("scatter", "", label, root), offer)[root]
-            if isinstance(offered, Exception):
-                raise offered
-            spec, device = offered
+            if "error" in offered:
+                raise (TypeError if offered["is_type_error"] else ValueError)(offered["error"])
+            spec, device = (getattr(torch, offered["dtype"]), tuple(offered["shape"])), offered["device"]
             source = x if offer and x is not None else torch.empty(0, dtype=spec[0], device=device)
             plan = channel.plan(plans.scatter, [source], label, spec, root, dim, sizes)
             return channel.execute_into(plan, source, outputs)
@@ -432,8 +432,8 @@ class Group:
     ) -> tuple[plans.Sizes, ...]:
         """The lengths that every rank sends to every other, checked against what each expects."""
         pairs = self._channel.share(header, (sent or plans.even_sizes(x.shape[dim], self.size), received))
-        table = tuple(row for row, _ in pairs)
-        if any(expected not in (None, column) for (_, expected), column in zip(pairs, zip(*table))):
+        table = tuple(tuple(row) for row, _ in pairs)
+        if any(expected not in (None, list(column)) for (_, expected), column in zip(pairs, zip(*table))):
             texts = [f"{header.text}  split_sizes={row} concat_sizes={expected}" for row, expected in pairs]
             self._channel.disagree(texts, "concat_sizes[j] on rank i must equal split_sizes[i] on rank j.")
         return table
@@ -539,17 +539,18 @@ class Group:
         if not self.is_member:
             return wrap(obj, async_op)
         channel = self._channel
-        data: bytes | str
         try:
             data = pickle.dumps(obj) if root in (None, self.rank) else b""
         except Exception as error:  # Only this rank can tell, and the others would wait for it.
-            data = f"{name} cannot pickle the {type(obj).__name__} of rank {self.rank}: {error}"
+            data = f"{name} cannot pickle the {type(obj).__name__} of rank {self.rank}: {error}".encode(
+                errors="replace"
+            )
 
         def run() -> Any:
             start = time.perf_counter()
-            items = channel.share(channel.header(name, "", label, root), data)
-            if failures := [item for item in items if isinstance(item, str)]:
-                raise TypeError(failures[0])
+            items = channel.share_bytes(channel.header(name, "", label, root), data)
+            if failures := [item for item in items if item and not item.startswith(pickle.PROTO)]:
+                raise TypeError(failures[0].decode())
             channel.report(name, label, sum(map(len, items)), start)
             return list(map(pickle.loads, items)) if root is None else pickle.loads(items[root])
 

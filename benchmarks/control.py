@@ -47,6 +47,8 @@ def measure(world: sm.Group) -> Costs:
     with sm.DeviceMesh({"dp": -1, "tp": 2}):  # Its groups are never used.
         with mock.patch.object(Link, "write", autospec=True, side_effect=Link.write) as write:
             step()
+        for _ in range(STEPS):  # A forked rank begins by copying each page that it writes to.
+            step()
         start = time.process_time()
         seconds = statistics.median(step() for _ in range(STEPS))
         cpu_seconds = (time.process_time() - start) / STEPS
@@ -79,28 +81,30 @@ def longest_path(hosts: int, own: float, per_message: float) -> float:
     return max(ended(root, max(map(sent_up, roots))) for root in roots)
 
 
+def projection(ranks: list[Costs]) -> list[float]:
+    """Costs of a call and of a message, fitted to the ranks' CPU times, and what they make of a step in the cluster."""
+    fit = statistics.linear_regression([rank.messages for rank in ranks], [rank.cpu_seconds for rank in ranks])
+    own, per_message = fit.intercept / EXCHANGES, fit.slope
+    cpu_seconds = EXCHANGES * (own + math.ceil(math.log2(CLUSTER)) * per_message)
+    return [own * 1e6, per_message * 1e6, cpu_seconds * 1e3, EXCHANGES * longest_path(CLUSTER, own, per_message) * 1e3]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8, 16, 32, 64], help="each at least 4")
     runs = {size: sm.spawn(measure, size, backend="gloo") for size in parser.parse_args().ranks}
     rows = []
     for size, ranks in runs.items():
         seconds, cpu_seconds, messages, threads, sockets = map(max, zip(*ranks))
         assert messages == EXCHANGES * math.ceil(math.log2(size)), "the projection assumes the tree"
-        rows.append([size, seconds * 1e3, cpu_seconds * 1e3, messages, threads, sockets])
-    header = ["hosts", "step, ms", "CPU time, ms", "messages sent", "threads", "sockets"]
+        rows.append([size, cpu_seconds * 1e3, seconds * 1e3, messages, threads, sockets])
+    header = ["hosts", "CPU time, ms", "elapsed, ms", "messages sent", "threads", "sockets"]
     harness.print_table("A step's control on the busiest rank; all ranks share this machine's cores", header, rows)
-
-    largest = runs[max(runs)]
-    fit = statistics.linear_regression([rank.messages for rank in largest], [rank.cpu_seconds for rank in largest])
-    own, per_message = fit.intercept / EXCHANGES, fit.slope
-    messages, seconds = math.ceil(math.log2(CLUSTER)), longest_path(CLUSTER, own, per_message)
-    title = (
-        f"Projected from {own * 1e6:.0f} µs a call, {per_message * 1e6:.0f} µs to send and receive a message, "
-        f"and {LATENCY * 1e6:.0f} µs of latency"
+    harness.print_table(
+        f"Projected to {CLUSTER:,} hosts, with {LATENCY * 1e6:.0f} µs of latency",
+        ["fitted to hosts", "a call, µs", "a message each way, µs", "CPU time, ms", "elapsed, ms"],
+        [[size, *projection(ranks)] for size, ranks in runs.items()],
     )
-    row = [CLUSTER, EXCHANGES * seconds * 1e3, EXCHANGES * messages]
-    harness.print_table(title, ["hosts", "step, ms", "messages sent"], [row])
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ Runs = Sequence[Tensors]
 Step = list[tuple[int, slice]]
 """Indices of tensors, each with the slice to take of every rank's run."""
 
-_SMALL = 1 << 20
+_SMALL = 512 << 10
 """A collective travels with its headers if that has no leader send more than about this many bytes."""
 _FACTS = 2 << 10
 """So does an all-gather of this many bytes a rank, however large the group: that is how groups are made."""

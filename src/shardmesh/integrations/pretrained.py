@@ -21,13 +21,14 @@ from shardmesh.deferred.models import allocate, fill_all, tensors_of
 from shardmesh.deferred.ranks import alone, everyone
 from shardmesh.deferred.sources import Held, Source
 from shardmesh.errors import CheckpointError
+from shardmesh.integrations.quantised_loading import quantising_lazily
 from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.apply import as_mesh, shard
 from shardmesh.parallel.fsdp import FSDPConfig
+from shardmesh.quantised import put_together
 
 _REFUSED = {
     "device_map": "Choose the device with FSDPConfig(device=...).",
-    "quantization_config": "Quantised weights cannot be sharded.",
     "gguf_file": "Convert it to safetensors first.",
     "device_mesh": "Pass an sm.DeviceMesh as the third argument.",
     "distributed_config": "Pass an sm.DeviceMesh as the third argument.",
@@ -57,7 +58,7 @@ def from_pretrained(
         config: As for `shard`.
         prepare: Changes or wraps the model before it is sharded, as with LoRA. Weights that it uses are read whole.
         tp_plan: The plan for `parallelize`.
-        kwargs: For `cls.from_pretrained`, such as `dtype` and `revision`.
+        kwargs: For `cls.from_pretrained`, such as `dtype`, `revision` and `quantization_config`.
     """
     if not callable(getattr(cls, "from_pretrained", None)):
         raise TypeError(f"The first argument is a transformers class, such as AutoModelForCausalLM, not {cls!r:.60}.")
@@ -98,6 +99,8 @@ def shard_and_read(
     )
     allocate(model, device)
     fill_all(pairs, group, "from_pretrained: read")
+    if mesh is None:
+        put_together(model)
 
 
 def _build(cls: Any, name: PathLike, files: Files, prepare: Any, kwargs: dict[str, Any]) -> nn.Module:
@@ -129,17 +132,15 @@ def loading_lazily(files: Files) -> Iterator[None]:
     """Hands transformers lazy tensors at the point where it has found the files and is about to read them."""
     from transformers import PreTrainedModel
 
-    def load(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(model.config, "quantization_config", None):
-            raise ValueError(f"{model.name_or_path} is quantised, and cannot be sharded. Use its unquantised version.")
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
         if state_dict is not None or not checkpoint_files or threading.get_ident() != caller:
-            return inner(model, state_dict, checkpoint_files, *args, **kwargs)
+            return inner(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
         conversion = Conversion()
         lazy = {
             key: conversion.tensor(source) for path in checkpoint_files for key, source in _sources(Path(path), files)
         }
-        with conversion.opened():
-            return inner(model, lazy, checkpoint_files, *args, **kwargs)
+        with conversion.opened(), quantising_lazily(model, load_config, conversion):
+            return inner(model, lazy, checkpoint_files, load_config, *args, **kwargs)
 
     with _patching:
         original, inner = vars(PreTrainedModel)["_load_pretrained_model"], PreTrainedModel._load_pretrained_model

@@ -39,6 +39,8 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 @hide_from_compiler
 def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    if len(types) > 1 and any(hasattr(kind, "goes_before_dtensor") for kind in types):
+        return NotImplemented  # That class has no values, and calls again with a tensor that has.
     op = OPS.get(func) or new_op(func)
     return planned(op, args, kwargs) if op.handler is None else handled(op, args, kwargs or {})
 

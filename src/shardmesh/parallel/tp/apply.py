@@ -15,7 +15,7 @@ from shardmesh.parallel.check import Check, SharedForward, entry_for
 from shardmesh.parallel.entry import Entry, EntryPoint, generating_modules
 from shardmesh.parallel.equal import require_same_model
 from shardmesh.parallel.peers import Peers
-from shardmesh.parallel.tp import adapters, forwards
+from shardmesh.parallel.tp import adapters, forwards, quantised
 from shardmesh.parallel.tp.context import TensorParallel, as_mesh
 from shardmesh.parallel.tp.outputs import Generate, ModelForward
 from shardmesh.parallel.tp.plan import KINDS, Kind, TensorParallelPlan
@@ -113,9 +113,11 @@ def _replace_forwards(model: nn.Module, entry: Entry, mesh: DeviceMesh, plan: Te
     for name, module in model.named_modules():
         kind = by_module.get(id(module))
         if kind in (Kind.COLUMN, Kind.GATHERED_COLUMN):
-            forwards.Column(module, entry, mesh, name, gather=kind is Kind.GATHERED_COLUMN)
+            column = quantised.QuantisedColumn if quantised.is_quantised(module) else forwards.Column
+            column(module, entry, mesh, name, gather=kind is Kind.GATHERED_COLUMN)
         elif kind is Kind.ROW:
-            forwards.Row(module, entry, mesh, name, scatter=name.startswith(stages))
+            row = quantised.QuantisedRow if quantised.is_quantised(module) else forwards.Row
+            row(module, entry, mesh, name, scatter=name.startswith(stages))
         elif kind is Kind.EMBEDDING:
             forwards.Embedding(module, entry, mesh, name)
         elif name in plan.mixtures:

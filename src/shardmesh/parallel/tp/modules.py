@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from shardmesh.quantised import QuantisedWeight
+
 # Names of the layer that ends an MLP.
 DOWN = re.compile(r"down.*|w_?down|w2|wo")
 _HEAD_COUNT = re.compile(r"(n|num)?_?(attention_|attn_|query_|q_)?heads?|nh|h", re.IGNORECASE)
@@ -25,7 +27,9 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def _has_ordinary_weight(module: nn.Module) -> bool:
-    """Quantised, lazy, reparametrised and already sharded weights are not."""
+    """Lazy, reparametrised and already sharded weights are not, nor quantised ones that have not been taken apart."""
+    if type(weight := vars(module).get("weight")) is QuantisedWeight:
+        return all(type(part) is nn.Parameter for part in weight.parts.values())
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     return type(weight) is nn.Parameter and weight.ndim == 2 and (weight.is_floating_point() or weight.is_complex())
 

@@ -16,7 +16,7 @@ from shardmesh._display import plain_text
 from shardmesh.layout import Shard
 from shardmesh.parallel.experts_finding import Form, Mixture, find_mixtures
 from shardmesh.parallel.patterns import best_matches, closest
-from shardmesh.parallel.tp import modules
+from shardmesh.parallel.tp import modules, quantised
 from shardmesh.parallel.tp.experts import expert_shards
 from shardmesh.parallel.tp.finding import SHARED_KV, Split, by_heads, find_blocks
 from shardmesh.tensor import DTensor
@@ -163,12 +163,15 @@ class TensorParallelPlan(Mapping[str, str]):
             elif kind is not Kind.REPLICATE:
                 factor = "lora_B" if kind in _COLUMNS else "lora_A" if kind is Kind.ROW else ""
                 for part, layer in modules.parts_of(name, named[name], factor):
-                    wanted = _shards(layer, split)
+                    own = split
+                    if kind is Kind.ROW and quantised.needs_whole_inputs(layer):
+                        own = Split("colwise_gather_output")
+                    wanted = _shards(layer, own, self.ranks)
                     if any(shards.get(key, shard) != shard for key, shard in wanted.items()):
                         self._splits[name] = Split("replicate", "follows the weight that it is tied to")
                     else:
                         shards.update(wanted)
-                        self.layers[part] = split.style
+                        self.layers[part] = own.style
         for name, module in named.items():
             for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
                 if shard := shards.get(id(parameter)):
@@ -301,14 +304,17 @@ def _unaided(named: dict[str, nn.Module], stacks: _Stacks, name: str, style: str
     return Split(style)
 
 
-def _shards(layer: nn.Module, split: Split) -> dict[int, Shard]:
+def _shards(layer: nn.Module, split: Split, ranks: int) -> dict[int, Shard]:
     kind = KINDS[split.style]
     if kind is Kind.EMBEDDING:
         return {id(layer.weight): Shard(int(split.style == "embedding_colwise"))}
     shard = Shard(int((kind is Kind.ROW) != modules.is_transposed(layer)), split.sizes, split.segments)
+    weights = (
+        quantised.shards_of_parts(layer, shard, ranks) if quantised.is_quantised(layer) else {id(layer.weight): shard}
+    )
     if kind is Kind.ROW or layer.bias is None:
-        return {id(layer.weight): shard}
-    return {id(layer.weight): shard, id(layer.bias): shard.moved(0)}
+        return weights
+    return {**weights, id(layer.bias): shard.moved(0)}
 
 
 def _nothing_to_split(model: nn.Module, plan: Mapping[str, str] | None) -> str:

@@ -137,7 +137,7 @@ def test_quantised_layers_beside_trained_ones(ranks, library):
 
     def run(world):
         model, reference = sm.shard(build()), build()
-        assert type(model[1].weight) is type(reference[1].weight) and model.sharding_plan["1.weight"].note
+        assert all(isinstance(part, sm.DTensor) for part in model[1].parameters())
         model(data(world.rank, 0).float()).sum().backward()
         sum(reference(data(rank, 0).float()).sum() / 2 for rank in range(2)).backward()
         assert_same(model[::2], reference[::2])

@@ -12,7 +12,7 @@ import shardmesh as sm
 from shardmesh.parallel.experts_finding import Form, find_mixtures
 from tests import models
 from tests.tp.parity import check_parity, counts, randomised
-from tests.zoo.columns import loss_of
+from tests.zoo.columns import Column, Verdict, judge, loss_of, reference_for, train
 from tests.zoo.shrinking import build
 
 WIDTH, HIDDEN, EXPERTS = 8, 14, 5
@@ -33,6 +33,11 @@ def test_most_bytes_are_split_and_collectives_do_not_grow_with_the_sequence(rank
     assert sm.TensorParallelPlan(model, 3, plan).placements == plan.placements
     short, long = (check_parity(ranks, 3, model, lambda model, n=n: loss_of(model, 0, n))[1:] for n in (4, 11))
     assert list(map(counts, short)) == list(map(counts, long))
+
+
+def test_experts_with_a_layer_inside_them_under_fsdp():
+    with reference_for(build("ergo")) as reference:
+        assert judge(reference, Column(train, {"dp": 2, "tp": 2})) == (Verdict.RIGHT, "")
 
 
 def test_llama_4s_own_plan_can_be_passed(ranks):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardmesh._forward import StandIn
 from shardmesh._nested import map_tensors
 from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
@@ -243,8 +244,10 @@ class Experts(Forward):
         """A shallow copy of the module and of those inside it, which has only these `count` experts."""
         copies = {name: object.__new__(cls) for name, cls in self.classes.items()}
         for name, part in copies.items():
-            vars(part).update(vars(self.module.get_submodule(name)), num_experts=count)
-            vars(part).pop("forward", None)  # It would call the original.
+            for key, value in vars(self.module.get_submodule(name)).items():
+                if key != "forward" and not isinstance(value, StandIn):  # These would call the original.
+                    vars(part)[key] = value
+            vars(part)["num_experts"] = count
         for name, value in {**copies, **stacks}.items():
             owner, _, attribute = name.rpartition(".")
             if attribute:

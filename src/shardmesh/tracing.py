@@ -21,6 +21,7 @@ from torch import nn
 
 from shardmesh._display import plain_text
 from shardmesh._torch.autograd import next_node_number, running_node_number
+from shardmesh.comm.agreement import all_gather_json
 from shardmesh.comm import Group, Record, observe, world
 
 __all__ = ["Trace", "trace"]
@@ -114,7 +115,8 @@ def trace(group: Group | None = None) -> Iterator[Trace]:
 
     with modules.followed(), observe(note, origin=modules.origin):
         yield result
-    result.waited_for = _blame(dict(zip(group.ranks, group.all_gather_object(clock.gaps, label="the end of sm.trace"))))
+    gaps = all_gather_json(group, "the end of sm.trace", {key: times.tolist() for key, times in clock.gaps.items()})
+    result.waited_for = _blame(dict(zip(group.ranks, gaps)))
 
 
 class _Modules:
@@ -167,8 +169,8 @@ class _Clock:
     """
 
     def __init__(self) -> None:
-        self.gaps: dict[tuple[str, tuple[int, ...]], array[float]] = {}
-        self._left: dict[tuple[str, tuple[int, ...]], float] = {}
+        self.gaps: dict[str, array[float]] = {}
+        self._left: dict[str, float] = {}
         self._worked = 0.0
         self._since = time.perf_counter()
 
@@ -176,12 +178,12 @@ class _Clock:
         self._worked += max(0.0, issued - self._since)
         self._since = max(self._since, done.start + done.seconds)
         if done.name not in ("send", "recv"):
-            key = done.group, done.ranks
+            key = f"{done.group} {hash(done.ranks)}"
             self.gaps.setdefault(key, array("d")).append(self._worked - self._left.get(key, 0.0))
             self._left[key] = self._worked
 
 
-def _blame(gaps: dict[int, dict[Any, Any]]) -> dict[int, float]:
+def _blame(gaps: dict[int, dict[str, list[float]]]) -> dict[int, float]:
     waited: Counter[int] = Counter()
     for key in {key for theirs in gaps.values() for key in theirs}:
         ranks = [rank for rank in gaps if key in gaps[rank]]

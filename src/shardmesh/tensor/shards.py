@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardmesh.comm.agreement import all_gather_json
 from shardmesh.layout import DeviceMesh, Layout, Placement, Shard
 from shardmesh.tensor.routes import remember
 
@@ -18,7 +19,7 @@ def layout_of_shards(
     placements = (placements,) if isinstance(placements, Placement) else tuple(placements)
     stated = Layout(mesh, placements, local.shape if shape is None else shape)
     mine = (tuple(local.shape), f"{local.dtype}, {list(placements)}, {shape and tuple(shape)}")
-    seen = mesh.group().all_gather_object(mine, label="from_local")
+    seen = [(tuple(lengths), text) for lengths, text in all_gather_json(mesh.group(), "from_local", mine)]
     key = (layout_of_shards, stated, *seen)
     return mesh.plans.get(key) or remember(mesh, key, _checked(stated, placements if shape is None else None, seen))
 

@@ -1,6 +1,8 @@
 """Activation checkpointing for units that have side effects, such as filling a KV cache or updating BatchNorm."""
 
 import copy
+import io
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardmesh._torch.autograd import own_buffers
+
+_UNCOPIED = (types.ModuleType, io.IOBase, BaseException)
 
 
 def recomputed(module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -54,7 +58,7 @@ def _snapshot(value: Any, seen: dict[int, Any], tensors: list[Tensor]) -> Any:
         seen[id(value)] = table
         table.update((key, _snapshot(item, seen, tensors)) for key, item in value.items())
         return table
-    elif hasattr(value, "__dict__") and not callable(value) and type(value).__module__ not in ("builtins", "_io"):
+    elif hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _UNCOPIED):
         seen[id(value)] = twin = copy.copy(value)
         if twin is not value:
             vars(twin).update(_snapshot(vars(value), seen, tensors))

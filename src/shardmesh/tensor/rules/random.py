@@ -21,6 +21,7 @@ _DRAWS = """
     F.fractional_max_pool3d_with_indices alpha_dropout_ feature_dropout_ feature_alpha_dropout_ rand randn randint
     randperm
 """
+_INITIALISERS = [torch.nn.init.normal_, torch.nn.init.uniform_, torch.nn.init.kaiming_uniform_]
 
 
 @handler(_DRAWS)
@@ -42,13 +43,13 @@ def _drawn(func: Any, x: DTensor, blank: Tensor, args: Any, kwargs: Any) -> DTen
 
 
 @handler("bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_")
-@handler("init.normal_ init.uniform_ init.kaiming_uniform_")
+@handler(_INITIALISERS)
 def fill(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     x, *rest = args or [kwargs.pop("tensor")]
     if tensors_in(rest, kwargs):
         return draw(func, x, *rest, **kwargs)
     # The functions of `nn.init` turn gradients off for themselves.
-    with torch.set_grad_enabled(torch.is_grad_enabled() and getattr(func, "__module__", "") != "torch.nn.init"):
+    with torch.set_grad_enabled(torch.is_grad_enabled() and func not in _INITIALISERS):
         return x.copy_(_drawn(func, x, x.stand_in(x.device), rest, kwargs))
 
 

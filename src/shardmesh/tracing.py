@@ -21,8 +21,8 @@ from torch import nn
 
 from shardmesh._display import plain_text
 from shardmesh._torch.autograd import next_node_number, running_node_number
-from shardmesh.comm.agreement import all_gather_json
 from shardmesh.comm import Group, Record, observe, world
+from shardmesh.comm.agreement import all_gather_json
 
 __all__ = ["Trace", "trace"]
 

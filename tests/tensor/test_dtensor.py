@@ -156,7 +156,7 @@ class Cube(torch.autograd.Function):
 def test_a_custom_function_never_loses_a_gradient(mesh):
     compare(lambda x: Cube.apply(x) + Cube.apply((2 * x)[1]), mesh, (values(5), S(0)))
     assert compare(sm.local_map(Cube.apply, [[S(0)]], [S(0)]), mesh, (values(5), S(0)))[1:] == (
-        ["all_gather_object"],
+        ["all_gather"],
         [],
     )
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import all_gather_json, extremes
 from shardmesh.errors import RankMismatchError
-from shardmesh.tensor.fingerprints import checksum, dense_parts, host_checksum, projection
+from shardmesh.tensor.fingerprints import checksum, dense_parts, host_bytes, host_checksum, projection
 
 SAME_BATCH = (
     "They compute one result together, so give them the same batch: pick it by mesh.data_rank, not by the world rank."
@@ -31,6 +31,8 @@ SAME_WRITES = (
     'ReduceLROnPlateau or LBFGS, pass the mean over the ranks: world.all_reduce(loss.detach(), "avg").'
 )
 _MOST_IN_FLIGHT = 256
+# Up to this size, a CPU tensor is copied, and made into a note only if the hashes differ. That is quicker.
+_SMALL_BYTES = 2**16
 
 
 class Subject(enum.StrEnum):
@@ -86,6 +88,21 @@ class Outcome(NamedTuple):
     has_new_weights: bool = False
 
 
+class _Copy(NamedTuple):
+    """A small tensor, and what `Peers.note` was told of it."""
+
+    subject: Subject
+    name: str
+    tolerance: float | None
+    dtype: torch.dtype
+    shape: torch.Size
+    data: bytes
+
+    def as_note(self) -> Note:
+        values = torch.frombuffer(bytearray(self.data), dtype=self.dtype).view(self.shape)
+        return _host_note(self.subject, self.name, values, self.tolerance)
+
+
 class _InFlight(NamedTuple):
     label: str
     notes: list[Note]
@@ -98,7 +115,7 @@ class Peers:
 
     def __init__(self, group: Group, kind: str) -> None:
         self.group, self.kind = group, kind
-        self._notes: list[Note] = []
+        self._notes: list[Note | _Copy] = []
         self._device_notes: list[tuple[Note, Tensor, Tensor | None]] = []
         self._in_flight: deque[_InFlight] = deque()
         self._late_error: RankMismatchError | None = None
@@ -108,21 +125,14 @@ class Peers:
         """Floating values may differ by `tolerance` of their norm, by default enough for rounding. 0 asks equality."""
         self._is_steady |= subject is Subject.LOSSES
         for x in dense_parts(tensor):
-            note = Note(subject, name, str(list(x.shape)))
-            if tolerance == 0 or not (x.is_floating_point() or x.is_complex()):
-                if x.is_cpu:
-                    self._notes.append(note._replace(text=f"{note.text} with checksum {host_checksum(x):016x}"))
-                else:
-                    self._device_notes.append((note, checksum(x) >> 11, None))  # float64 holds 53 bits
-                continue
-            share = tolerance or (1e-3 if x.itemsize >= 4 else 2e-2)
-            along, norm = projection(x)
-            if not x.is_cpu:
-                self._device_notes.append((note._replace(slack=share), along, norm))
-            elif math.isfinite(slack := share * norm.item()) or subject is Subject.LOSSES:
-                self._notes.append(Note(subject, name, note.text, along.item(), slack))
-            else:  # such as a mask of infinities
-                self.note(subject, name, x, 0)
+            if x.is_cpu and 0 < x.nbytes <= _SMALL_BYTES:
+                self._notes.append(_Copy(subject, name, tolerance, x.dtype, x.shape, host_bytes(x)))
+            elif x.is_cpu:
+                self._notes.append(_host_note(subject, name, x, tolerance))
+            else:
+                note = Note(subject, name, str(list(x.shape)), slack=_share(x, tolerance))
+                value, norm = projection(x) if note.slack else (checksum(x) >> 11, None)  # float64 holds 53 bits
+                self._device_notes.append((note, value, norm))
 
     def note_text(self, name: str, text: str) -> None:
         self._notes.append(Note(Subject.INPUTS, name, text))
@@ -141,11 +151,15 @@ class Peers:
         self._take_arrivals(wait=not self._is_steady or len(self._in_flight) >= _MOST_IN_FLIGHT)
         known = Harm.STATE if self._late_error else known
         pending = [note for note, _, _ in device_notes]
-        hashes = [digest % 2**31, hash_of(sorted(report.facts.items())), hash_of((notes, pending))]
+        noted = xxhash.xxh32(repr(pending).encode())
+        for note in notes:
+            noted.update(note.data if type(note) is _Copy else repr(note).encode())
+        hashes = [digest % 2**31, hash_of(sorted(report.facts.items())), noted.intdigest() >> 1]
         mine = [*hashes, report.random, 2 * known + report.is_opaque, report.has_new_weights]
         least, greatest = extremes(group, label, mine)
         harm, error = Harm(greatest[4] // 2), None
         if least[:3] != greatest[:3]:
+            notes = [note.as_note() if type(note) is _Copy else note for note in notes]
             seen: list[Any] = all_gather_json(group, label, [digest, dict(report.facts), notes, pending])
             found, error = self._judge(label, *zip(*seen))
             harm = max(harm, found)
@@ -217,6 +231,23 @@ class Peers:
                 remedy = SAME_WRITES if first.subject == Subject.WEIGHTS else SAME_BATCH
                 return first.subject, facts_differ(self.group, self.kind, label, texts, first.subject, remedy)
         return None
+
+
+def _share(x: Tensor, tolerance: float | None) -> float:
+    """The share of its norm by which a tensor may differ from its peers'."""
+    if not (x.is_floating_point() or x.is_complex()):
+        return 0
+    return (1e-3 if x.itemsize >= 4 else 2e-2) if tolerance is None else tolerance
+
+
+def _host_note(subject: Subject, name: str, x: Tensor, tolerance: float | None) -> Note:
+    shape = str(list(x.shape))
+    if share := _share(x, tolerance):
+        along, norm = projection(x)
+        # A mask of infinities must be equal. A gradient that overflowed is not compared.
+        if math.isfinite(slack := share * norm.item()) or subject is Subject.LOSSES:
+            return Note(subject, name, shape, along.item(), slack)
+    return Note(subject, name, f"{shape} with checksum {host_checksum(x):016x}")
 
 
 def _counts_differ(seen: Sequence[Sequence[Sequence[Any]]]) -> bool:

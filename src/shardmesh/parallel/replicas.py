@@ -14,13 +14,13 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Sequence
-from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardmesh._nested import flatten, tensors_in
+from shardmesh._nested import tensors_in
 from shardmesh._torch.autograd import in_transform, is_batched
 from shardmesh._torch.optim import after_step, forget_unfinished_step, step_is_unfinished
 from shardmesh._torch.patches import Patch
@@ -35,7 +35,7 @@ from shardmesh.tensor.fingerprints import dense_parts, host_checksum
 from shardmesh.tensor.registry import Op, Role
 
 _ADDING = {"addmm", "addbmm", "baddbmm", "addmv", "addr"}
-_NUMBERS = {int, float, slice}
+_NUMBERS = {int, float, bool, slice}
 # Tensors of up to this many elements are noted together.
 _SMALL = 2**16
 _serials = itertools.count(1)
@@ -120,16 +120,19 @@ class Replicas(History):
     def note_call(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if op.role is Role.LIKE or self.same_batch is None:
             return
-        for value in flatten(args, kwargs):
+        values = [*args, *kwargs.values()]
+        for value in values:  # This runs for every call in a forward, so the commonest kinds come first.
             kind = type(value)
+            if kind is DTensor:
+                continue
             if kind in _NUMBERS:
                 self._numbers.append(value)
-            elif kind is DTensor or value is None:
-                continue
+            elif kind is tuple or kind is list:
+                values += value
             elif isinstance(value, Tensor):
                 if not any(value is x for x in _unread(op, args, kwargs)):
                     self.note_activation(f"plain operand of {op.name}", value)
-            elif isinstance(value, Number):
+            elif isinstance(value, np.number | complex):
                 self._numbers.append(value)
 
     def note_activation(self, name: str, x: Tensor) -> None:

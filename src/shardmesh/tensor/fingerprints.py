@@ -37,7 +37,7 @@ def checksum(tensor: Tensor) -> Tensor:
     """A 0-dim int64 hash of a strided tensor's values and their order, on its device."""
     if tensor.is_cpu:
         return torch.tensor(host_checksum(tensor), device="cpu")
-    data = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    data = _in_order(tensor).detach()
     word = {1: torch.uint8, 2: torch.int16}.get(data.element_size(), torch.int32)
     words = data.as_strided((data.numel(),), (1,)).view(word)
     total, start = torch.zeros((), dtype=torch.int64, device=data.device), 0
@@ -50,11 +50,23 @@ def checksum(tensor: Tensor) -> Tensor:
 
 def host_checksum(tensor: Tensor) -> int:
     """`checksum` of a tensor on the CPU, as a number."""
-    data = tensor.resolve_conj().resolve_neg()
-    data = data if data.is_contiguous() else data.detach().contiguous()
+    data = _in_order(tensor)
     # By address, because `numpy()` would make the storage unresizable for good.
     memory = (ctypes.c_char * data.nbytes).from_address(data.data_ptr()) if data.nbytes else b""
     return xxhash.xxh3_64_intdigest(memory) >> 1  # type: ignore[arg-type]
+
+
+def host_bytes(tensor: Tensor) -> bytes:
+    """A copy of the values of a strided tensor on the CPU."""
+    data = _in_order(tensor)
+    return ctypes.string_at(data.data_ptr(), data.nbytes)
+
+
+def _in_order(tensor: Tensor) -> Tensor:
+    """A tensor whose memory holds these values, one after the other."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def projection(tensor: Tensor) -> tuple[Tensor, Tensor]:

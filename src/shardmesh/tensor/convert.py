@@ -134,6 +134,9 @@ def local_map(
         for owner in dict.fromkeys(x._owner for x in operands if x._owner is not None):
             if (result := owner.intercept(mapped, args, kwargs)) is not NotImplemented:
                 return result
+        for x in operands:
+            if x._owner is not None:
+                x._owner.hand_out(x)
         mesh = DeviceMesh.joint([x.mesh for x in operands])
         varying = {axis for out in outs for axis, p in enumerate(out or ()) if not p.is_replicate()}
         shards = [_shard(x, mesh, placements, varying, name) for x, placements in zip(args, ins)]

@@ -266,7 +266,7 @@ def _combined(ours: type[Gathered], theirs: type[Tensor]) -> type[Gathered]:
         return theirs.__torch_function__(func, types, args, kwargs)
 
     intercepts = ours is not Gathered or theirs.__torch_function__ is not no_torch_function
-    members = {"__torch_function__": classmethod(torch_function)} if intercepts else {}
+    members: dict[str, object] = {"__torch_function__": classmethod(torch_function)} if intercepts else {}
     return type(theirs.__name__, (ours, theirs), members)
 
 

@@ -57,7 +57,7 @@ class SharedWeights:
         """Takes in a new block of shared memory. `count` is an int64 in it."""
         self._conversions.update(conversions)
         if self._shared_count is None:
-            self._shared_count = memoryview(count.numpy())
+            self._shared_count = count.numpy().data
 
     def clear(self) -> None:
         self._conversions, self._private, self._shared_count, self._writing = {}, {}, None, False

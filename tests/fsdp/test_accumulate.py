@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardmesh as sm
-from shardmesh.parallel.fsdp import schedule
+from shardmesh.parallel.fsdp import accumulation
 from tests.fsdp.parity import assert_same, everywhere, on_both, pair, plain_loss, stack
 
 BATCHES = range(4)
@@ -31,7 +31,7 @@ def test_what_is_gathered_and_reduced(ranks, settings, small, gathers, reduction
     def run(world):
         model, reference = pair(lambda: nn.Sequential(OrderedDict(zip("abc", stack()))), **settings)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(schedule, "_SMALL", 2**20 if small else 0)
+            patch.setattr(accumulation, "_SMALL", 2**20 if small else 0)
             for _ in range(3):
                 with sm.comm.record() as calls:
                     sm.accumulate(

@@ -1,10 +1,7 @@
-"""What a step costs on a GPU: waits of the host, calls of NCCL and memory. The emulated device counts them."""
-
-import gc
+"""What a step costs on a GPU: waits of the host, and calls of NCCL. The emulated device counts them."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import shardmesh as sm
@@ -77,20 +74,3 @@ def test_offloaded_shards_are_pinned_only_if_asked(gpus, pinned, size):
             torch.testing.assert_close(ours.full_tensor(), theirs.cpu(), rtol=1e-4, atol=1e-4)
 
     gpus(run, size, config=sm.CommunicationConfig(timeout=60, pinned_memory=pinned))
-
-
-def peak_memory(world, theirs, dtype):
-    gc.collect()
-    before, model = torch.cuda.memory_allocated(), language_model(64)
-    if theirs:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        dist.init_process_group("nccl")
-        for module in (*model[1], model):
-            fully_shard(module, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
-    else:
-        sm.shard(model, config=sm.FSDPConfig(compute_dtype=dtype, bucket_mb=0))
-    peak = steady_step(model).peak_memory - before
-    if theirs:
-        dist.destroy_process_group()
-    return peak

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import shardmesh as sm
-from tests.fsdp.parity import assert_same, block, data, device, everywhere, on_both, pair, plain_loss
+from tests.fsdp.parity import assert_same, block, data, device, everywhere, on_both, pair, plain_loss, train
 
 
 class Scaled(nn.Parameter):
@@ -200,3 +200,13 @@ def test_under_compute_dtype_float32_operands_are_cast_where_they_would_raise(ra
         assert all(p.grad is not None for p in model.parameters())
 
     ranks(run, 2)
+
+
+def test_a_compiled_block_casts_its_operands_too(ranks):
+    def run(world):
+        model, reference = pair(lambda: nn.Sequential(block(), block()), compute_dtype=torch.float32)
+        model[0].register_forward_hook(lambda module, args, output: output.double())
+        model[1].compile(backend="aot_eager")
+        train(model, reference, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+    ranks(run, 2, backend="gloo")

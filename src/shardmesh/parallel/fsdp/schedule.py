@@ -4,16 +4,9 @@ Note [Passes]
 The outermost call of any part of the model is a forward pass, and the first thing that autograd asks of FSDP opens a
 backward pass. A unit that is called during backward is being recomputed. Each pass ends with this rank serving the
 others until all are done (see Note [Rounds]); a forward whose weights are all in reach has no rounds.
-
-Note [Writes in forward]
-Some models write a weight in forward, to clamp or rescale it. Each rank makes that write on a private copy of the
-master weight. If that changes nothing, it is over. Otherwise the ranks meet, compare checksums of the new value, and
-all put it in place. So the write counts once, is never rounded to `compute_dtype`, and raises on every rank if it
-depends on the batch.
 """
 
 import contextlib
-import enum
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -25,18 +18,17 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 
 from shardmesh._torch.autograd import (
     after_backward,
-    has_gradient_hooks,
     has_saved_tensor_hooks,
     in_backward,
     outside_transforms,
 )
 from shardmesh.errors import CommunicationError
+from shardmesh.parallel.fsdp.accumulation import Accumulation, Stage
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.gathered import Gather, written_in_forward
 from shardmesh.parallel.fsdp.gradients import Gradients
 from shardmesh.parallel.fsdp.groups import Groups
-from shardmesh.parallel.fsdp.memory import same_bits
 from shardmesh.parallel.fsdp.offload import Offload
 from shardmesh.parallel.fsdp.residency import Fetch, Residency, Resident
 from shardmesh.parallel.fsdp.rounds import Alerts, Phase, Rounds
@@ -44,20 +36,9 @@ from shardmesh.parallel.fsdp.shared import SharedWeights
 from shardmesh.parallel.fsdp.storage import Storage
 from shardmesh.parallel.fsdp.unsharded import Unsharded
 from shardmesh.parallel.fsdp.weights import Weight
+from shardmesh.parallel.fsdp.writes import ForwardWrites
 from shardmesh.parallel.replicas import Replicas
 from shardmesh.tensor import MemoryOwner
-from shardmesh.tensor.fingerprints import checksum
-
-# Under `accumulate`, gradients of up to this many bytes in all are held whole, even those of units that are resharded.
-_SMALL = 64 * 2**20
-
-
-class _Accumulation(enum.IntEnum):
-    """Where `sm.accumulate` is among its batches."""
-
-    NONE = enum.auto()
-    MORE_TO_COME = enum.auto()
-    LAST_BATCH = enum.auto()
 
 
 class Schedule:
@@ -84,7 +65,8 @@ class Schedule:
         self.device = torch.device("cpu")
         self._config = config
         self._pinned = groups.everyone.config.pinned_memory
-        self._accumulation = _Accumulation.NONE
+        self._accumulation = Accumulation(buckets, self._residency, self._gradients)
+        self._writes = ForwardWrites(self._rounds, self._gradients, self.shared)
         self._running_hooks = False
         self.closed = False
         self.ran_untracked = False  # whether this forward has used a trained weight with gradients off
@@ -216,25 +198,16 @@ class Schedule:
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
         """Keeps what is not resharded gathered, and its gradients whole, until `last_batch` or the end."""
-        if self._accumulation is not _Accumulation.NONE:
+        if self._accumulation.stage is not Stage.NONE:
             yield
             return
-        self._accumulation, self._residency.keeps = _Accumulation.MORE_TO_COME, True
-        self._postpone(self._alerts(stale=False))
-        self._residency.clear()
-        try:
+        with self._accumulation.running():
             yield
-        finally:
-            self._accumulation, self._residency.keeps = _Accumulation.NONE, False
-            self._gradients.postponed = None
-            self._residency.clear()
         if self._gradients.syncing:  # After an exception, which one rank may have alone, reading a `.grad` does this.
             self.settle()
 
     def last_batch(self) -> None:
-        """Lets the next backward reduce what `accumulating` has held, beside its own work."""
-        if self._accumulation is _Accumulation.MORE_TO_COME:
-            self._accumulation, self._gradients.postponed = _Accumulation.LAST_BATCH, None
+        self._accumulation.last_batch()
 
     @contextlib.contextmanager
     def using(self, buckets: Collection[Bucket]) -> Iterator[None]:
@@ -291,8 +264,10 @@ class Schedule:
         alerts = Alerts(differs=True)
         if meets:
             summary = self._replicas.summary()
-            alerts = self._rounds.begin(phase, self._alerts(stale)._replace(differs=summary is None), summary or 0)
-            self._postpone(alerts)
+            alerts = self._rounds.begin(
+                phase, self._accumulation.alerts()._replace(stale=stale, differs=summary is None), summary or 0
+            )
+            self._accumulation.postpone(alerts)
             stale = unpublished = alerts.stale
         if unpublished:
             self.shared.refresh(met=meets)
@@ -302,56 +277,17 @@ class Schedule:
             self.shared.convert()
         return not alerts.differs
 
-    def _alerts(self, stale: bool) -> Alerts:
-        if self._accumulation is not _Accumulation.MORE_TO_COME:
-            return Alerts(stale)
-        trained = [weight for weight in self._bucket_of if weight.local.requires_grad]
-        nbytes = sum(weight.shape.numel() * weight.plan.dtype.itemsize for weight in trained)
-        return Alerts(stale, any(has_gradient_hooks(weight.local) for weight in trained), nbytes > _SMALL)
-
-    def _postpone(self, alerts: Alerts) -> None:
-        """Chooses the gradients to hold. In one process a hook sees each backward's, so with hooks none is held."""
-        if self._accumulation is _Accumulation.MORE_TO_COME:
-            held = [bucket for bucket in self._buckets if not (alerts.large and self._residency.reshards(bucket))]
-            self._gradients.postponed = set() if alerts.hooks else set(held)
-
     def _set_context(self, phase: Phase, part: int = 0) -> None:
         """Passes with another context go another way, and so get scripts of their own. See Note [Replay]."""
         facts = (phase.value, part, torch.is_grad_enabled(), self._gradients.syncing, self._gradients.holding)
-        self._rounds.context = hash((*facts, int(self._accumulation), self._residency.context())) % 2**63
+        self._rounds.context = hash((*facts, self._accumulation.stage.value, self._residency.context())) % 2**63
 
     def _rewrite(self, weight: Weight, change: Callable[[Tensor], None], is_tracked: bool) -> Tensor | None:
-        """Applies `change` to the master weight, and returns that if it has changed. See Note [Writes in forward].
-
-        `is_tracked` says whether autograd hears of the write, as it does unless that goes through `.data`.
-        """
         if not self.is_computing:
             raise written_in_forward(weight.plan.name, "the pass that gathered it is over")
         bucket, phase = self._bucket_of[weight], self.join()
         with outside_transforms(), torch.inference_mode(False), torch.no_grad():
-            resident = self._acquire(bucket)
-            if weight.whole is not None:
-                before = weight.whole.to(weight.device)
-            elif weight.compute_dtype is weight.plan.dtype:
-                before = resident.plain[weight]
-            else:
-                before = self._rounds.gather_master(phase, bucket, weight)
-            change(master := before.clone())
-            if same_bits(master, before):
-                return None
-            if phase is Phase.BACKWARD:
-                raise written_in_forward(weight.plan.name, "a recomputation in backward would change it again")
-            resident.check_unwritten()
-            self._rounds.agree_on_write(phase, bucket, weight, int(checksum(master)) % 2**63)
-            self._gradients.land()
-            self.shared.count_write()
-            weight.overwrite(master)
-            resident.plain[weight].data.copy_(master)
-            if is_tracked:
-                torch.autograd.graph.increment_version([weight.local, resident.plain[weight]])
-            resident.note_versions()
-            self.shared.note_published(weight)
-            return master
+            return self._writes.apply(phase, bucket, self._acquire(bucket), weight, change, is_tracked)
 
     def _arrived(self, weights: list[Weight], found: list[tuple[Tensor | None, Node]]) -> None:
         bucket = self._bucket_of[weights[0]]

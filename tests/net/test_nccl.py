@@ -126,12 +126,12 @@ def test_collectives_on_gpus(ranks, shared):
 
 def wait_until_none_is_open(world):
     """Those of earlier tests in this process end too."""
-    gc.collect()
     torch.cuda.synchronize()
     deadline = time.monotonic() + 20
     while open_communicators():
         assert time.monotonic() < deadline, "a communicator has leaked"
-        time.sleep(0.01)
+        time.sleep(0.05)
+        gc.collect()  # Autograd's thread may let go of a model a moment after backward has returned.
     world.barrier()
 
 
@@ -145,6 +145,18 @@ def test_ranks_close_their_groups_in_any_order_and_wait_for_nobody(gpus):
                     group.close()
             world.barrier()
         assert all(handle.wait().eq(2).all() for handle in results)
+        wait_until_none_is_open(world)
+
+    gpus(run, 2)
+
+
+def test_a_dropped_model_frees_its_communicator(gpus):
+    def run(world):
+        with world.duplicate("model") as group:
+            model = sm.shard(torch.nn.Linear(4, 4).cuda(), group)
+            model(torch.ones(4, device="cuda")).sum().backward()
+            assert open_communicators() > 0
+            del model
         wait_until_none_is_open(world)
 
     gpus(run, 2)

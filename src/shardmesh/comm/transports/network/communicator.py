@@ -34,7 +34,8 @@ def is_available() -> bool:
 def identify(device: torch.device) -> list[str]:
     """Names for a GPU, of which ranks that share it have at least one in common. MIG slices share a PCI address."""
     gpu = torch.cuda.get_device_properties(device)
-    return [str(gpu.uuid), f"{segment.host_key()} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"]
+    address = gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id  # type: ignore[attr-defined]  # Not in the stubs.
+    return [str(gpu.uuid), f"{segment.host_key()} {address}"]
 
 
 class _End(Enum):

@@ -171,6 +171,8 @@ class Wire(Transport):
         if self.expired(started + self.rank.bit_length() * self.size * _ROLL_CALL_SECONDS):
             others = [rank for rank in range(self.size) if rank != self.rank]
             answers = self._peers.roll_call(others)
+            if len(answers) < len(others):
+                time.sleep(_GRACE)  # A rank may have timed out first and left, with its farewell still on the way.
             self._check_departures(started, awaited)
             late = [rank for rank in others if rank not in answers or answers[rank][0] < self.sequence]
             self._missing = [(rank, answers.get(rank, (0, ""))[1]) for rank in late or awaited or others]

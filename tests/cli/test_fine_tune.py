@@ -250,3 +250,15 @@ def test_on_gpus(chat_model, chats, tmp_path, flags):
     common = ["train", "--backend", "simulated", "--ranks", 2, "--model", chat_model, "--data", chats, "--steps", 1]
     assert main([*map(str, common), "--eval-data", str(chats), "--out", str(tmp_path), *flags.split()]) == 0
     assert_first_step(tmp_path, *opened(chat_model))
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_4_bit_base(chats, tmp_path, tp):
+    config = transformers.LlamaConfig(**TINY | {"hidden_size": 128, "intermediate_size": 128}, **HEADS)
+    folder, out = save_chat_model(tmp_path / "model", config=config), tmp_path / "out"
+    flags = ["--lora", 2, "--load-in-4bit", "--steps", 2, "--tp", tp, "--out", out]
+    assert train("--model", folder, "--data", chats, "--eval-data", chats, *flags) == 0
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map="cpu")
+    loss, _ = plain_loss(peft.PeftModel.from_pretrained(base, out).train(), byte_tokenizer(), CHATS, "</s>")
+    assert metrics(out)[-1]["eval_loss"] == pytest.approx(loss.item(), 1e-4)

@@ -53,6 +53,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--lora-dropout", type=probability, metavar="P", help="dropout of their inputs (default: 0)")
     targets = "layers to adapt, such as q_proj,v_proj (default: all linear layers but the head)"
     add("--lora-targets", type=names, metavar="NAMES", help=targets)
+    add("--load-in-4bit", action="store_true", help="hold the frozen base in NF4, as QLoRA does")
     add("--merge", action="store_true", help="write the model with the adapters merged in, and those in DIR/adapters")
 
     add = parser.add_argument_group("sharding").add_argument

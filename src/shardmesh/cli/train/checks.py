@@ -1,6 +1,7 @@
 """What `shardmesh train` refuses: above all, whatever would train the wrong thing or lose a user's files."""
 
 import argparse
+import importlib.util
 import itertools
 import os
 import tempfile
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 _NEEDS = {
     "--model NAME": ("--lora", "--data", "--eval-data", "--chat-template"),
-    "--lora RANK": ("--lora-alpha", "--lora-dropout", "--lora-targets", "--merge"),
+    "--lora RANK": ("--lora-alpha", "--lora-dropout", "--lora-targets", "--load-in-4bit", "--merge"),
     "--out DIR": ("--merge",),
     "--eval-data FILE": ("--eval-every",),
     "--checkpoint DIR": ("--save-every",),
@@ -35,6 +36,8 @@ def check_flags(args: argparse.Namespace, size: int) -> None:
         for flag in flags:
             if _is_given(args, flag) and not _is_given(args, needed.split()[0]):
                 raise Refusal(f"{flag} needs {needed} too. Add that, or leave {flag} out.")
+    if args.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
+        raise Refusal('--load-in-4bit needs bitsandbytes: pip install ".[bitsandbytes]" in the shardmesh checkout.')
     if args.dtype != "float32" and args.compute_dtype:
         raise Refusal("--compute-dtype needs float32 weights to update. Leave --dtype out.")
     for flag, folder in (("--out", args.out), ("--checkpoint", args.checkpoint)):

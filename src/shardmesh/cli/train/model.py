@@ -54,8 +54,16 @@ def build_model(args: argparse.Namespace, mesh: sm.DeviceMesh, device: torch.dev
         return sm.shard(ByteTransformer().to(dtype), mesh, config)
     prepare = functools.partial(add_adapters, args) if args.lora else None
     with opening(args.base) as transformers:
+        options = {"dtype": dtype}
+        if args.load_in_4bit:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=config.compute_dtype or dtype,
+            )
         return sm.from_pretrained(
-            transformers.AutoModelForCausalLM, args.base, mesh, config, dtype=dtype, prepare=prepare
+            transformers.AutoModelForCausalLM, args.base, mesh, config, prepare=prepare, **options
         )
 
 

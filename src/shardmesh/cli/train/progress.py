@@ -66,6 +66,7 @@ def identify(world: sm.Group, args: argparse.Namespace, facts: Mapping[str, Mapp
             raise Refusal(f"the ranks would read different data: {changes}. Give every host the same files and flags.")
     model = os.path.abspath(args.model) if args.model and os.path.isdir(args.model) else args.model
     flags = {"--model": model, "--lora": args.lora, "--dtype": args.dtype, **data, "--eval-data": None}
+    flags["--load-in-4bit"] = "given" if args.load_in_4bit else None
     if args.lora and args.base == args.model:
         flags["--lora-alpha"] = None if args.lora_alpha == 2 * args.lora else args.lora_alpha
         flags["--lora-targets"] = " ".join(sorted(args.lora_targets or ())) or None

@@ -17,7 +17,8 @@ from benchmarks.training import SMOLLM2
 def save_tiny_model(folder: Path) -> Path:
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    for part in (tokenizer, transformers.LlamaForCausalLM(transformers.LlamaConfig(len(tokenizer), **sizes))):
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
         part.save_pretrained(folder)
     return folder
 

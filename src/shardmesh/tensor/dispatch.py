@@ -6,7 +6,6 @@ import numbers
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from math import inf
 from types import FunctionType
 from typing import Any
@@ -46,8 +45,8 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kw
 
 
 def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if not op.is_fact and (guarded := _guarded_in(args, kwargs)):
-        return _guarded(op, args, kwargs, guarded)
+    if not op.is_fact and any(map(_is_guarded, flatten(args, kwargs))):
+        return _guarded(op, args, kwargs)
     return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
 
 
@@ -66,7 +65,7 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
         kind = type(value)
         if kind is DTensor:
             if (value._owner is not None or value._provenance is not None) and not consented:
-                return _guarded(op, args, kwargs or {}, _guarded_in(args, kwargs))
+                return _guarded(op, args, kwargs or {})
             layout = value.sharding
             key.append(layout)
             if exact:
@@ -99,7 +98,7 @@ def planned(op: Op, args: Args, kwargs: Kwargs | None, consented: bool = False) 
     if plan is None:
         kwargs = kwargs or {}
         if _OWNED in key:
-            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs, _guarded_in(args, kwargs))
+            return on_twins(op, args, kwargs) if consented else _guarded(op, args, kwargs)
         plan = remember(mesh, tuple(key), _plan(op, args, kwargs, exact and _OPAQUE in key))
     if consented and not plan.updates:
         if plan.needs_twins:
@@ -219,25 +218,27 @@ def _fill(out: Any, result: Any) -> Any:
     return out if isinstance(out, Tensor) else type(result)(out)
 
 
-def _guarded_in(args: Args, kwargs: Kwargs | None = None) -> list[DTensor]:
-    found = flatten(args, kwargs)
-    return [x for x in found if type(x) is DTensor and (x._owner is not None or x._provenance is not None)]
+def _is_guarded(x: object) -> bool:
+    return type(x) is DTensor and (x._owner is not None or x._provenance is not None)
 
 
 def _owners(values: Args) -> list[Any]:
     """In the order of their first operands, which is the same on every rank."""
-    return list(dict.fromkeys([x._owner for x in values if type(x) is DTensor and x._owner is not None]))
+    found: list[Any] = []
+    for x in values:
+        if type(x) is DTensor and (owner := x._owner) is not None and owner not in found:
+            found.append(owner)
+    return found
 
 
-def _guarded(op: Op, args: Args, kwargs: Kwargs, guarded: list[DTensor]) -> Any:
+def _guarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Runs a call with the consent of its operands' owners, and keeps the record of their model."""
-    owners = _owners(guarded)
+    values = flatten(args, kwargs)
+    owners = _owners(values)
     for owner in owners:
         if (result := owner.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:
             return label_gradients(result, args) if op.role is Role.BACKWARD else result
-    run = partial(_with_write_access if owners else _consented, op, args, kwargs)
-    tracked = [x for x in guarded if x._provenance is not None]
-    return run_tracked(op, args, kwargs, tracked, run) if tracked else run()
+    return run_tracked(op, args, kwargs, values, _with_write_access if owners else _consented)
 
 
 def _with_write_access(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -248,6 +249,9 @@ def _with_write_access(op: Op, args: Args, kwargs: Kwargs) -> Any:
     # A snapshot writes all of its copy back, which would undo what another entry did to the same base.
     if entries and Snapshot in map(type, owners) and any(_owners([x]) != owners for x in entries):
         return _entry_by_entry(op, args, kwargs)
+    if len(owners) == 1:
+        with owners[0].writing():
+            return _consented(op, args, kwargs)
     with ExitStack() as stack:
         for owner in owners:
             stack.enter_context(owner.writing())
@@ -275,7 +279,7 @@ def on_twins(op: Op, args: Args, kwargs: Kwargs, run: Callable[[Op, Args, Kwargs
     pairs: dict[int, tuple[DTensor, DTensor]] = {}
 
     def unowned(x: Any) -> Any:
-        if type(x) is not DTensor or (x._owner is None and x._provenance is None):
+        if not _is_guarded(x):
             return x
         return (pairs.get(id(x)) or pairs.setdefault(id(x), (x, twin(x))))[1]
 

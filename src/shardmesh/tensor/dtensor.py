@@ -333,7 +333,7 @@ def record_assignment(target: Provenance, value: Tensor) -> None:
             if type(value) is not DTensor:
                 source = history.hash_operands("an assignment", [value], True)
             else:
-                source = 0 if value._provenance is None else value._provenance.history.read(value._provenance)
+                source = 0 if value._provenance is None else value._provenance.read()
             history.record(hash((target.value, source)), [target])
 
 

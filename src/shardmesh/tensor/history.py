@@ -37,23 +37,20 @@ class History(abc.ABC):
         """The provenance of the model's outputs, which are no part of its state."""
         self.clock = 0
         """Advances on all ranks together, and so tells copies of a weight from different steps apart."""
-        self._recent: dict[int, int] = {}  # for each memory, the last write to it since the clock advanced
-
-    def read(self, provenance: "Provenance") -> int:
-        """Stands for the values that a tensor has now."""
-        return provenance.value + self._recent.get(provenance.memory, 0) + self.clock  # type: ignore[arg-type]
+        self.recent: dict[int | None, int] = {}
+        """For each memory, the last write to it since the clock advanced."""
 
     def record(self, write: int, targets: Sequence["Provenance"] = ()) -> None:
         """Adds the hash of a write to the digest. Whatever is later computed from its targets depends on it."""
         self.digest = (self.digest + write) % _DIGESTS
-        if len(self._recent) > _MOST_RECENT:
-            self._recent.clear()
+        if len(self.recent) > _MOST_RECENT:
+            self.recent.clear()
         for target in targets:
-            self._recent[target.memory] = write  # type: ignore[index]
+            self.recent[target.memory] = write
 
     def advance(self) -> None:
         self.clock += 1
-        self._recent.clear()
+        self.recent.clear()
 
     @abc.abstractmethod
     def writing(self) -> AbstractContextManager[object]:
@@ -108,6 +105,11 @@ class Provenance:
     def new(cls, history: History, value: int) -> "Provenance":
         """For a tensor with memory of its own."""
         return cls(history, value, value)
+
+    def read(self) -> int:
+        """Stands for the values that the tensor has now."""
+        history = self.history
+        return self.value + history.recent.get(self.memory, 0) + history.clock
 
     def of_gradient(self) -> "Provenance":
         return self if self.memory is None else Provenance.new(self.history, hash((self.value, self.cleared)))

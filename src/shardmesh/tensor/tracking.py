@@ -13,7 +13,9 @@ import numbers
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import compress, count
+from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -32,34 +34,58 @@ from shardmesh.tensor.history import History, Provenance, this_thread
 from shardmesh.tensor.plans import Args, Kwargs
 from shardmesh.tensor.registry import Op, Role
 
+Run = Callable[[Op, Args, Kwargs], Any]
 
-def run_tracked(op: Op, args: Args, kwargs: Kwargs, tracked: list[DTensor], run: Callable[[], Any]) -> Any:
-    """Runs a call whose operands `tracked` have a provenance. `run` makes the call as it stands."""
-    if op.role is Role.BACKWARD:
-        return label_gradients(run(), args)
-    state = [x for x in tracked if _is_state(x)]
-    history = _provenance(state[0] if state else tracked[0]).history
-    if state and op.role is Role.FOREACH:
+
+def run_tracked(op: Op, args: Args, kwargs: Kwargs, values: list[Any], run: Run) -> Any:
+    """Makes a call by `run`, and keeps the record. `values` are its arguments, flattened.
+
+    An optimizer may come here ten times for each parameter, so the operands are sorted in one loop.
+    """
+    state, outputs, has_others = [], [], False
+    for x in values:
+        if type(x) is DTensor and (provenance := x._provenance) is not None:
+            (outputs if provenance.memory is None else state).append(x)
+        elif isinstance(x, Tensor):
+            has_others = True
+    role = op.role
+    if not (state or outputs):
+        return run(op, args, kwargs)
+    if role is Role.BACKWARD:
+        return label_gradients(run(op, args, kwargs), args)
+    history = _provenance((state or outputs)[0]).history
+    if state and role is Role.FOREACH:
         return _run_foreach(op, args, kwargs, history, run)
-    written = tensors_in(op.written(args, kwargs))
-    targets = [x for x in written if _is_state(x) or (state and _is_untracked(x))]
-    if state and history.data_mesh is not None and (not targets or _is_rebinding(op, targets[0])):
-        others = [x for x in tensors_in(args, kwargs) if _may_be_data(x, history.data_mesh)]
-        if others and _is_use(op, state, others, history.data_mesh):
+    written = targets = op.written(args, kwargs)
+    if written and (has_others or outputs or type(written[0]) is not DTensor or len(written) > 1):
+        written = tensors_in(written)
+        targets = [x for x in written if _is_state(x) or (state and _is_untracked(x))]
+    if state and (has_others or outputs) and (mesh := history.data_mesh) is not None:
+        others = [x for x in values if isinstance(x, Tensor) and _may_be_data(x, mesh)]
+        if others and (not targets or _is_rebinding(op, targets[0])) and _is_use(op, state, others, mesh):
             return _run_gathered(op, args, kwargs, others[0])
+    if state and op.handler is not None:  # Every random function has one.
+        run = partial(_run_keeping_seeds, history, run)
     if targets:
-        history = _provenance(targets[0]).history if _is_state(targets[0]) else history
+        history = (targets[0]._provenance or _provenance(state[0])).history
         with history.writing():
-            _record(history, _hash(op, flatten(args, kwargs), history, written), targets)
-            return _run_on_state(op, history, run)
+            _record(history, _hash(op, values, history, written), targets)
+            return run(op, args, kwargs)
     if this_thread.listener is not None:
-        return run()
-    if len(state) < len(tracked) or op.role is Role.LOSS:
+        return run(op, args, kwargs)
+    if outputs or role is Role.LOSS:
         history.note_call(op, args, kwargs)
-        if op.role is Role.LOSS:  # Different targets would give every rank the same wrong loss.
+        if role is Role.LOSS:  # Different targets would give every rank the same wrong loss.
             history.compare_inputs(f"a call in which {op.name} mixes sharded and plain tensors")
-        return _label(run(), lambda _: history.of_outputs)
-    return _run_deriving(op, flatten(args, kwargs), state, history, run)
+        result = run(op, args, kwargs)
+        for y in _unlabelled(result):
+            y._provenance = history.of_outputs
+        return result
+    made = _hash(op, values, history)
+    result = run(op, args, kwargs)
+    for index, y in enumerate(_unlabelled(result)):
+        _label(y, made + index, state[0], has_constants=len(values) > len(state))
+    return result
 
 
 def label_gradients(result: Any, args: Args) -> Any:
@@ -70,9 +96,7 @@ def label_gradients(result: Any, args: Args) -> Any:
     return result
 
 
-def _provenance(x: DTensor) -> Provenance:
-    assert x._provenance is not None
-    return x._provenance
+_provenance: Callable[[DTensor], Provenance] = attrgetter("_provenance")  # of a tensor that has one
 
 
 def _is_state(x: object) -> bool:
@@ -92,7 +116,7 @@ def _hash(op: Op, values: Sequence[Any], history: History, written: Sequence[Ten
             if (provenance := value._provenance) is None:
                 plain += [value._local] if value.sharding.is_replicated else []
             elif provenance.memory is not None:
-                parts.append(provenance.history.read(provenance))
+                parts.append(provenance.read())
             elif history.data_mesh is not None:  # an output, which is this rank's own
                 parts.append(history.data_mesh.group().rank)
         elif kind is float:
@@ -116,46 +140,36 @@ def _hash(op: Op, values: Sequence[Any], history: History, written: Sequence[Ten
 
 
 def _record(history: History, write: int, targets: Sequence[DTensor]) -> None:
+    memories = []
     for x in targets:
         if x._provenance is None:
             x._provenance = Provenance.new(history, write)
-    history.record(write, list(map(_provenance, targets)))
+        memories.append(x._provenance)
+    history.record(write, memories)
 
 
-def _label(result: Any, provenance_of: Callable[[DTensor], Provenance]) -> Any:
-    """Gives the new DTensors in a result their provenance."""
-    for y in (result,) if isinstance(result, Tensor) else flatten([result]):
-        if type(y) is DTensor and y._provenance is None:
-            y._provenance = provenance_of(y)
-    return result
+def _unlabelled(result: Any) -> list[DTensor]:
+    """The new DTensors in a result."""
+    if type(result) is DTensor:
+        return [result] if result._provenance is None else []
+    return [y for y in flatten([result]) if type(y) is DTensor and y._provenance is None]
 
 
-def _run_on_state(op: Op, history: History, run: Callable[[], Any]) -> Any:
-    if op.handler is None:  # Every random function has one.
-        return run()
+def _label(y: DTensor, value: int, base: DTensor, has_constants: bool) -> None:
+    """Gives a result its provenance. It may be a view of `base`."""
+    source, local = _provenance(base), y._local
+    if has_constants and local.grad_fn is not None:  # Backward will write a gradient, which those constants enter.
+        local.register_hook(lambda _: source.history.record(value))
+    is_view = y._owner is not None or is_alias(local, base._local)
+    y._provenance = Provenance(source.history, value, source.memory if is_view else value, not is_view)
+
+
+def _run_keeping_seeds(history: History, run: Run, op: Op, args: Args, kwargs: Kwargs) -> Any:
     with keeping_own_seeds(history.data_mesh is not None):
-        return run()
+        return run(op, args, kwargs)
 
 
-def _run_deriving(op: Op, values: list[Any], state: list[DTensor], history: History, run: Callable[[], Any]) -> Any:
-    made = _hash(op, values, history)
-    result = _run_on_state(op, history, run)
-    hashes = count(made)
-    has_constants = len(values) > len(state)
-
-    def provenance_of(y: DTensor) -> Provenance:
-        value, base = next(hashes), state[0]
-        if has_constants and y._local.grad_fn is not None:
-            # Backward will write a gradient, which these constants enter.
-            y._local.register_hook(lambda _: history.record(value))
-        if y._owner is not None or is_alias(y._local, base._local):
-            return Provenance(history, value, _provenance(base).memory)
-        return Provenance(history, value, value, is_computed=True)
-
-    return _label(result, provenance_of)
-
-
-def _run_foreach(op: Op, args: Args, kwargs: Kwargs, history: History, run: Callable[[], Any]) -> Any:
+def _run_foreach(op: Op, args: Args, kwargs: Kwargs, history: History, run: Run) -> Any:
     """Each entry of the lists is a call of its own."""
     values = (*args, *kwargs.values())
     lists = [value for value in values if isinstance(value, list | tuple) and value]
@@ -168,7 +182,7 @@ def _run_foreach(op: Op, args: Args, kwargs: Kwargs, history: History, run: Call
     columns = [[_hash_item(op, x, history) for x in compress(entries, counts)] for entries in lists]
     hashes = [hash((shared, *entry)) for entry in zip(*columns)]
     if not written:
-        result = run()
+        result = run(op, args, kwargs)
         for y, made in zip(compress(result, counts), hashes):
             if type(y) is DTensor and y._provenance is None:
                 y._provenance = Provenance.new(history, made)
@@ -176,12 +190,12 @@ def _run_foreach(op: Op, args: Args, kwargs: Kwargs, history: History, run: Call
     with history.writing():
         for entry, write in zip(compress(zip(*written), counts), hashes):
             _record(history, write, [x for x in entry if type(x) is DTensor])
-        return run()
+        return run(op, args, kwargs)
 
 
 def _hash_item(op: Op, x: Any, history: History) -> int:
     if type(x) is DTensor and (provenance := x._provenance) is not None and provenance.memory is not None:
-        return provenance.history.read(provenance)
+        return provenance.read()
     if type(x) is Tensor and not x.ndim:  # On a GPU this is an optimizer's count of steps, which the digest implies.
         x = x.item() if x.is_cpu else None
     return zlib.crc32(array("f", (x,))) if type(x) is float else _hash(op, [x], history, [])

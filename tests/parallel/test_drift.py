@@ -63,7 +63,7 @@ DEVIATIONS = {
     "autograd.grad": gradients_asked_for,
     "penalty": another_penalty,
     "p -= lr * p.grad": by_hand(lambda p, lr: p.sub_(lr * p.grad)),
-    "tensor lr": by_hand(lambda p, lr: p.sub_(torch.tensor(lr) * p.grad)),
+    "tensor lr": lambda model, _, odd: torch.optim.Adam(model.parameters(), torch.tensor(0.1 + odd)).step(),
     "p.data =": by_hand(lambda p, lr: setattr(p, "data", p.data - lr * p.grad)),
     "plain operand": by_hand(lambda p, lr: p.add_(torch.full(p.shape, lr))),
     "foreach": by_hand(lambda p, lr: torch._foreach_sub_([p], torch._foreach_mul([p.grad], lr))),
@@ -92,6 +92,16 @@ def test_a_last_update_that_differs_is_not_saved(ranks, name, mesh, tmp_path):
         sm.save(tmp_path / "last", model)
 
     ranks(run, size_of(MESHES[mesh]))
+
+
+def test_an_update_by_hand_with_each_ranks_own_tensor_raises_at_once(ranks):
+    def run(world):
+        model, _ = pair({"dp": 2})
+        backward(model)
+        with pytest.raises(sm.RankMismatchError, match="learning rate"):
+            by_hand(lambda p, lr: p.sub_(torch.tensor(lr) * p.grad))(model, None, world.rank)
+
+    ranks(run, 2)
 
 
 USES = {

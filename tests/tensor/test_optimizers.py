@@ -27,6 +27,9 @@ class MemoryOwner:
         self.writes += 1
         yield
 
+    def hand_out(self, x):
+        pass
+
     def settle(self):
         pass
 
@@ -168,7 +171,7 @@ def test_an_overflow_on_one_rank_makes_all_skip(ranks, fused):
     ranks(run, 3)
 
 
-def test_a_owner_hears_of_every_use_and_of_each_write_once(ranks):
+def test_an_owner_hears_of_every_use_and_of_each_write_once(ranks):
     def run(world):
         owner = MemoryOwner()
         (p, q, *_), _ = parameters(owner=owner)
@@ -192,7 +195,7 @@ def test_a_owner_hears_of_every_use_and_of_each_write_once(ranks):
     ranks(run, 3)
 
 
-def test_assigning_data_of_a_kept_tensor_copies_and_frees_its_aliases(ranks):
+def test_assigning_data_of_an_owned_tensor_copies_and_frees_its_aliases(ranks):
     def run(world):
         (p, *_), (original, *_) = parameters(owner=MemoryOwner())
         address, backup = p.to_local().data_ptr(), p.data

@@ -42,7 +42,9 @@ def run_tracked(op: Op, args: Args, kwargs: Kwargs, values: list[Any], run: Run)
 
     An optimizer may come here ten times for each parameter, so the operands are sorted in one loop.
     """
-    state, outputs, has_others = [], [], False
+    state: list[DTensor] = []
+    outputs: list[DTensor] = []
+    has_others = False
     for x in values:
         if type(x) is DTensor and (provenance := x._provenance) is not None:
             (outputs if provenance.memory is None else state).append(x)

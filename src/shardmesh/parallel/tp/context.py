@@ -5,7 +5,7 @@ import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, Self
 
@@ -80,7 +80,7 @@ class TensorParallel:
     @staticmethod
     def try_current() -> "TensorParallel | None":
         """The innermost context, or None outside all."""
-        stack = _stack.get() or (context_of_backward() or {}).get(_stack)
+        stack = _stack.get() or (context_of_backward() or Context()).get(_stack, ())
         return stack[-1] if stack else None
 
     @staticmethod

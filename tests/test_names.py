@@ -12,7 +12,7 @@ def test_editors_see_the_names_that_programs_do():
     source = ast.parse(Path(sm.__file__).read_text())
     (block,) = [node for node in source.body if isinstance(node, ast.If)]
     seen = {alias.asname: line.module for line in block.body for alias in line.names}
-    assert sorted(seen) == sm.__all__ == dir(sm)
+    assert sorted(seen.keys() - sm._PLUG_INS.keys()) == sm.__all__ == dir(sm)
     for name, module in sm._HOMES.items():
         assert seen[name] == f"shardmesh.{module}"
 

@@ -53,6 +53,14 @@ _PUBLIC = {
 }
 """Every public name, by the module that defines it."""
 
+_PLUG_INS = {
+    "Accelerator": "accelerator",
+    "FabricStrategy": "fabric",
+    "LightningStrategy": "lightning",
+    "trainer": "trainer",
+}
+"""Public too, but each imports a framework. So `import *` and `dir`, which must work without one, leave them out."""
+
 if TYPE_CHECKING:
     from shardmesh import comm as comm, testing as testing
     from shardmesh.checkpoint import load as load, save as save
@@ -80,6 +88,10 @@ if TYPE_CHECKING:
         RankMismatchError as RankMismatchError,
     )
     from shardmesh.integrations import export as export, from_pretrained as from_pretrained
+    from shardmesh.integrations.frameworks.accelerator import Accelerator as Accelerator
+    from shardmesh.integrations.frameworks.fabric import FabricStrategy as FabricStrategy
+    from shardmesh.integrations.frameworks.lightning import LightningStrategy as LightningStrategy
+    from shardmesh.integrations.frameworks.trainer import trainer as trainer
     from shardmesh.layout import (
         DeviceMesh as DeviceMesh,
         Layout as Layout,
@@ -103,6 +115,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
     __all__ = sorted([*_HOMES, "comm", "testing"])
+    _HOMES |= {name: f"integrations.frameworks.{module}" for name, module in _PLUG_INS.items()}
 
     def __getattr__(name: str) -> object:
         if name == "__version__":

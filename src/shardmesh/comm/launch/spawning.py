@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -56,9 +55,13 @@ def _own_copy(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A simulated rank gets its own arguments, as a process would. What cannot be copied is shared."""
     copies, memo = list(args), {}  # type: ignore[var-annotated]
     for index, arg in enumerate(args):
-        attempt = dict(memo)
-        with suppress(Exception):
-            copies[index], memo = copy.deepcopy(arg, attempt), attempt
+        known = set(memo)
+        try:
+            # One memo serves all: it has an entry under its own address, which another object would inherit.
+            copies[index] = copy.deepcopy(arg, memo)
+        except Exception:
+            for key in memo.keys() - known:
+                del memo[key]
     return tuple(copies)
 
 

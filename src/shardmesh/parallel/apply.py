@@ -10,6 +10,7 @@ from shardmesh._torch.dispatch import without_modes
 from shardmesh.comm import Group, init
 from shardmesh.comm.agreement import raising_together
 from shardmesh.layout import DeviceMesh
+from shardmesh.parallel.context.apply import cut_sequences
 from shardmesh.parallel.entry import Entry
 from shardmesh.parallel.equal import require_same_model
 from shardmesh.parallel.fsdp import FSDP, FSDPConfig
@@ -67,6 +68,8 @@ def shard(
     whole = mesh if complete(sizes, config) == sizes else DeviceMesh(plan.mesh, mesh.group())
     if plan.tensor_parallel is not None:
         split_model(model, whole["tp"], plan.tensor_parallel)
+    if sizes.get("cp", 1) > 1:
+        cut_sequences(model, whole, find_blocks(model, config))
     if plan.fsdp is not None:
         Sharding(model, config, whole[tuple(plan.fsdp.mesh)], plan.fsdp).equalise_buffers()
     entry = Entry.of(model)

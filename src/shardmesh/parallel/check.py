@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.autograd import own_children, own_parameters
 from shardmesh._torch.tensor import hide_from_compiler
+from shardmesh.comm import Group
 from shardmesh.errors import RankMismatchError
+from shardmesh.layout.mesh import SAME_BATCH_AXES
 from shardmesh.parallel.arguments import OPAQUE, leaves
 from shardmesh.parallel.entry import Call, Entry, EntryPoint, Stage, Step
 from shardmesh.parallel.equal import adopt_first, names_that_differ
@@ -145,12 +147,13 @@ class Check(Step):
         """
         assert self.replicas.same_batch is not None
         group = self.replicas.same_batch.group
-        tensors = {
-            name: x
-            for name, x in (*model.named_parameters(), *model.named_buffers())
-            if not (nn.parameter.is_lazy(x) or (isinstance(x, DTensor) and set(group.ranks) <= set(x.mesh.ranks)))
-        }
-        for name in names_that_differ(group, type(model).__name__, {n: local_of(x) for n, x in tensors.items()}):
+        tensors = dict((*model.named_parameters(), *model.named_buffers()))
+        shards: dict[Group, dict[str, Tensor]] = {group: {}}
+        for name, x in tensors.items():
+            if not nn.parameter.is_lazy(x) and (holders := _holders_of_copies(x, group)) is not None:
+                shards.setdefault(holders, {})[name] = local_of(x)
+        label = type(model).__name__
+        for name in [name for holders, alike in shards.items() for name in names_that_differ(holders, label, alike)]:
             if isinstance(tensors[name], DTensor):
                 raise RankMismatchError(
                     f"{name} differs between tensor-parallel ranks, and FSDP has sharded it already. Add adapters and "
@@ -221,6 +224,17 @@ def entry_for(model: nn.Module) -> Entry:
         entry.add(Check(entry.replicas))
         entry.attach(model)
     return entry
+
+
+def _holders_of_copies(x: Tensor, same_batch: Group) -> Group | None:
+    """Those of the ranks with one batch that must hold the same part of `x` as this one, if any others must."""
+    if not isinstance(x, DTensor):
+        return same_batch
+    cutting = set(same_batch.ranks) & set(x.mesh.ranks)
+    if len(cutting) in (1, same_batch.size):
+        return None if len(cutting) == same_batch.size else same_batch
+    root = x.mesh.root
+    return root.group(*(axis for axis in root.names if axis in SAME_BATCH_AXES and axis not in x.mesh.names))
 
 
 def _walk(model: nn.Module) -> list[Tensor]:

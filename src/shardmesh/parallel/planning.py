@@ -13,7 +13,7 @@ from shardmesh.parallel.plan import ParameterSharding, ShardingPlan, local_shape
 from shardmesh.parallel.subclasses import why_whole
 from shardmesh.parallel.tp.plan import TensorParallelPlan
 
-_NOT_BUILT = {"cp": "context", "ep": "expert", "pp": "pipeline"}
+_NOT_BUILT = {"ep": "expert", "pp": "pipeline"}
 
 
 def make_plan(
@@ -41,8 +41,12 @@ def make_plan(
 
     fsdp, data_axes = None, {axis: size for axis, size in mesh.items() if axis not in SAME_BATCH_AXES}
     if data_axes:
+        # Ranks that share a sequence store weights as data-parallel ranks do.
+        context = ["cp"] if mesh.get("cp", 1) > 1 else []
+        fsdp_axes = {axis: size for axis, size in mesh.items() if axis in (*data_axes, *context)}
+        shard_axes = tuple(axis for axis in mesh if axis in (*_sharding_axes(data_axes), *context))
         shapes = {name: local_shape(p.shape, computed[name], mesh, coords or {}) for name, p in parameters.items()}
-        fsdp = FSDPPlan(find_units(model, config), config, data_axes, _sharding_axes(data_axes), shapes)
+        fsdp = FSDPPlan(find_units(model, config), config, fsdp_axes, shard_axes, shapes)
     entries = {
         name: ParameterSharding(
             name=name,
@@ -68,7 +72,7 @@ def complete(mesh: Mapping[str, int], config: FSDPConfig) -> dict[str, int]:
                 'For data parallelism, call it "dp".'
             )
     stores = any(axis not in (*SAME_BATCH_AXES, "replica") for axis in mesh)
-    needs_fsdp = "replica" in mesh or config != FSDPConfig() or mesh.get("tp", 1) == 1
+    needs_fsdp = "replica" in mesh or config != FSDPConfig() or mesh.get("tp", 1) == 1 or mesh.get("cp", 1) > 1
     return {**mesh, "dp": 1} if needs_fsdp and not stores else dict(mesh)
 
 

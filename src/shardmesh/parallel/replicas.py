@@ -32,6 +32,7 @@ from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.peers import SAME_WRITES, Harm, Outcome, Peers, Report, Subject, hash_of, writes_differ
 from shardmesh.tensor import DTensor, History, Provenance
 from shardmesh.tensor.fingerprints import dense_parts, host_checksum
+from shardmesh.tensor.owner import AveragedLater
 from shardmesh.tensor.registry import Op, Role
 
 _ADDING = {"addmm", "addbmm", "baddbmm", "addmv", "addr"}
@@ -129,6 +130,8 @@ class Replicas(History):
                 self._numbers.append(value)
             elif kind is tuple or kind is list:
                 values += value
+            elif isinstance(value, AveragedLater) and value.averaged_over is not None:
+                continue  # a weight, for which the digest stands
             elif isinstance(value, Tensor):
                 if not any(value is x for x in _unread(op, args, kwargs)):
                     self.note_activation(f"plain operand of {op.name}", value)

@@ -1,10 +1,13 @@
-"""The hook by which the owner of a DTensor's memory hears of every use of it."""
+"""The hooks by which the owner of a tensor's memory hears of every use of it, and takes over its gradient's sum."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+
+from shardmesh.comm import Group
 
 
 class MemoryOwner(Protocol):
@@ -27,3 +30,19 @@ class MemoryOwner(Protocol):
 
     def allocate(self, device: torch.device) -> None:
         """Gives memory to owned tensors that are on the meta device."""
+
+
+class AveragedLater(Tensor):
+    """A plain tensor, such as a gathered weight, whose gradient someone else averages over ranks that hold copies.
+
+    Where those ranks do different work with it, DTensor need not sum its gradient over them too.
+    """
+
+    @property
+    def averaged_over(self) -> Group | None:
+        """The ranks of one mesh axis, if there are such."""
+        raise NotImplementedError
+
+    def with_summed_gradient(self) -> Tensor:
+        """An alias whose gradients, once averaged, come to their sum."""
+        raise NotImplementedError

@@ -12,7 +12,8 @@ from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.tensor import is_alias, version
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.dtensor import DTensor, mirror, rebind, wrap
-from shardmesh.tensor.routes import route
+from shardmesh.tensor.owner import AveragedLater
+from shardmesh.tensor.routes import Route, route
 from shardmesh.tensor.snapshot import Snapshot, note_writes
 from shardmesh.tensor.solver import Operand, Slot, Solution
 
@@ -74,9 +75,10 @@ class Plan:
         placements = solution.results[0].placements if solution.results else solution.placements
         varying = [axis for axis, p in enumerate(placements) if not p.is_replicate()]
         self.moves = []
+        self.summed: dict[Operand, tuple[int, ...]] = {}
         for x, target in self.targets.items():
             # The one law of gradients: a replicated operand of work that differs between ranks has them summed.
-            summed = tuple(axis for axis in varying if target.placements[axis].is_replicate())
+            summed = self.summed[x] = tuple(axis for axis in varying if target.placements[axis].is_replicate())
             if (summed or target is not x.layout) and (way := route(x.layout, target, summed)).steps:
                 self.moves.append((x, way))
         self.copied = [x for x, way in self.moves if way.kernels]
@@ -118,12 +120,21 @@ class Plan:
             local = get(shards, named, x.slot)
             if not (way.kernels or local.requires_grad):
                 continue
+            if isinstance(local, AveragedLater) and local.averaged_over is not None:
+                local, way = self.leaving_sum(x, local, way)
             key = (id(local), way)
             if key not in done:
                 done[key] = local, way(local, self.name)
             put(shards, named, x.slot, done[key][1].clone() if x in self.written else done[key][1])
         for x, dims in self.pads:
             put(shards, named, x.slot, padded(get(shards, named, x.slot), dims))
+
+    def leaving_sum(self, x: Operand, local: AveragedLater, way: Route) -> tuple[Tensor, Route]:
+        """The operand and its route, without the sum of its gradient over ranks that will average it anyway."""
+        rest = tuple(axis for axis in self.summed[x] if self.mesh.group(axis) is not local.averaged_over)
+        if rest == self.summed[x] or x in self.written or not (local.requires_grad and torch.is_grad_enabled()):
+            return local, way
+        return local.with_summed_gradient(), route(x.layout, self.targets[x], rest)
 
     def write_back(self, x: Operand, args: Args, kwargs: Kwargs, changed: Tensor) -> Tensor:
         tensor = get(args, kwargs, x.slot)

@@ -22,7 +22,9 @@ from shardmesh._nested import map_tensors, tensors_in
 from shardmesh._torch.autograd import alias_as, in_dispatch_mode, no_torch_function
 from shardmesh._torch.linear import linear, prefers_onednn
 from shardmesh._torch.tensor import hide_from_compiler, is_alias, without_interception
+from shardmesh.comm import Group
 from shardmesh.parallel.fsdp.weights import Weight
+from shardmesh.tensor.owner import AveragedLater
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -64,7 +66,7 @@ _PRODUCTS = _spellings(
 )
 
 
-class Gathered(Tensor):
+class Gathered(AveragedLater):
     """A whole weight during forward, or a view of one.
 
     It is either a passing copy, where a write would be lost, or memory that all ranks share, where it would count
@@ -76,6 +78,13 @@ class Gathered(Tensor):
     _weight: Weight | None = None  # None once it has memory of its own
     _is_param = False  # makes isinstance(weight, nn.Parameter) hold for the weight itself
     _is_data = False  # whether it came through `.data`, so that autograd does not hear of writes to it
+
+    @property
+    def averaged_over(self) -> Group | None:
+        return self._weight.same_batch if self._is_param and self._weight is not None else None
+
+    def with_summed_gradient(self) -> Tensor:
+        return _TimesRanks.apply(self)
 
     def twin(self) -> Self:
         """Another tensor for the whole weight, with no history."""
@@ -291,6 +300,20 @@ def written_in_forward(name: str | None, reason: str = "FSDP cannot follow this 
         f"The forward pass writes to {what}, which FSDP has sharded, and {reason}. Use an in-place method of the "
         "weight or of its .data, as in weight.data.clamp_(-1, 1), or write between steps, on every rank."
     )
+
+
+class _TimesRanks(torch.autograd.Function):
+    """Scales a weight's gradient, so that its mean over the ranks of one batch is their sum."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Gathered) -> Tensor:
+        assert whole.averaged_over is not None
+        ctx.ranks = whole.averaged_over.size
+        return Gathered.twin(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * ctx.ranks
 
 
 class Gather(torch.autograd.Function):

@@ -33,6 +33,7 @@ from shardmesh.parallel.fsdp.unsharded import Unsharded
 from shardmesh.parallel.fsdp.weights import Weight
 from shardmesh.parallel.precision import CastInputs
 from shardmesh.parallel.random import OwnDropout
+from shardmesh.parallel.replicas import Replicas
 from shardmesh.tensor import DTensor, shard_as, wrap
 
 
@@ -64,6 +65,10 @@ class Sharding:
         unsharded.equalise()
         self._weights = [self._weight(at, sites[name]) for at, name in enumerate(self.plan) if name not in whole]
         self.entry = entry_for(model)
+        same_batch = _same_batch_axes(mesh, self.entry.replicas)
+        self._data_mesh = mesh[tuple(axis for axis in mesh.names if axis not in same_batch)] if same_batch else mesh
+        for weight in self._weights if same_batch else ():
+            weight.same_batch = mesh.group(*same_batch)
         members: dict[int, list[Weight]] = {}
         for weight in self._weights:
             members.setdefault(weight.plan.bucket, []).append(weight)
@@ -80,11 +85,11 @@ class Sharding:
         if empty:
             self._place(empty, torch.device("meta"))
         self.entry.replicas.track([weight.parameter for weight in self._weights])
-        self.entry.replicas.set_data_ranks(mesh, self._groups.everyone)
+        self.entry.replicas.set_data_ranks(self._data_mesh, self._groups.everyone)
 
         self._steps: list[Step] = [self.passes]
-        if mesh.size > 1:
-            self._steps.append(OwnDropout(mesh.group().rank))
+        if self._data_mesh.size > 1:
+            self._steps.append(OwnDropout(self._data_mesh.group().rank))
         if config.compute_dtype is not None:
             self._steps.append(CastInputs(config.compute_dtype))
         self.entry.add(*self._steps)
@@ -131,7 +136,7 @@ class Sharding:
             found.append(Replaced(model, "__deepcopy__", self._copy_model))
         for module in model.modules():
             if type(module).forward is nn.SyncBatchNorm.forward and module.process_group is None:
-                found.append(Replaced(module, "forward", partial(sync_batch_norm, module, self.mesh.group())))
+                found.append(Replaced(module, "forward", partial(sync_batch_norm, module, self._data_mesh.group())))
             elif isinstance(module, nn.RNNBase):
                 # On a GPU, a recurrent layer would move its weights into one buffer of cuDNN's.
                 found.append(Replaced(module, "flatten_parameters", lambda: None))
@@ -236,6 +241,12 @@ class Sharding:
         buffers = {name: x for name, x in self.model.named_buffers() if not (x.is_meta or isinstance(x, DTensor))}
         for name in names_that_differ(self._groups.everyone, "FSDP buffers", buffers):
             adopt_first(self._groups.everyone, name, buffers[name])
+
+
+def _same_batch_axes(mesh: DeviceMesh, replicas: Replicas) -> list[str]:
+    """Those of FSDP's axes whose ranks compute one result together."""
+    peers = set(replicas.same_batch.group.ranks if replicas.same_batch else ())
+    return [axis for axis in mesh.names if mesh[axis].size > 1 and peers.issuperset(mesh[axis].ranks)]
 
 
 def _check_input_but_for_dtype(module: nn.RNNBase, input: torch.Tensor, batch_sizes: torch.Tensor | None) -> None:

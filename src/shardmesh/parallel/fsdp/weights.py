@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh._torch.tensor import storage_id
+from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.plan import ParameterPlan
@@ -42,6 +43,8 @@ class Weight:
         """`mesh` has the axes that the plan names, and `groups` their ranks."""
         self.groups = groups
         self.index = index
+        # Those of its ranks that share a batch, if several do. Each may bring a part of that batch's gradient.
+        self.same_batch: Group | None = None
         self.parameter = parameter
         self.plan = plan
         self.compute_dtype = compute_dtype

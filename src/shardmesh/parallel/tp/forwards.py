@@ -69,6 +69,13 @@ class Forward(SharedForward):
             return shard_as(x, x.sharding.replicated, self.name)
         return x.full_tensor() if isinstance(x, DTensor) else x
 
+    def joined(self, x: Any) -> Any:
+        """`x`, whole among these ranks. Positions that the axis "cp" divides stay divided."""
+        if type(x) is not DTensor or x._owner is not None or "cp" not in x.mesh.names or x.mesh["cp"] is self.mesh:
+            return self.whole(x)
+        layout = Layout(x.mesh["cp"], [x.sharding.gradient.placements[x.mesh.names.index("cp")]], x.shape)
+        return wrap(shard_as(x, layout, self.name), layout) if layout.cutters else self.whole(x)
+
 
 def sharing(mesh: DeviceMesh) -> Route:
     """The route that hands a plain tensor to work that differs between ranks."""
@@ -130,7 +137,7 @@ class Column(_Linear):
             y = wrap(local, self.result)
         else:
             y = self.own(*args, **kwargs)
-        return self.handed_out(self.whole(y)) if self.gather else y
+        return self.handed_out(self.joined(y)) if self.gather else y
 
     def _shared(self, x: Any) -> Tensor:
         """All of `x`, with its gradient summed over the ranks: once, however many layers in a row ask for it."""
@@ -178,7 +185,7 @@ class Row(_Linear):
         x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
         self.check.note_input(self.name, x)
         if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
-            return self.handed_out(self.whole(self.own(*args, **kwargs)))
+            return self.handed_out(self.joined(self.own(*args, **kwargs)))
         y = self.reduce(linear(shard_as(x, self.source, self.name), self.matrix(weight)), self.name)
         if self.result is not None:
             y = wrap(y, self.result)
@@ -191,7 +198,7 @@ class Embedding(Forward):
     @hide_from_compiler
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         self.check.note_input(self.name, _first(args, kwargs))
-        return self.handed_out(self.whole(self.own(*args, **kwargs)))
+        return self.handed_out(self.joined(self.own(*args, **kwargs)))
 
 
 class Sequence(Forward):

@@ -12,7 +12,8 @@ from shardmesh.tensor.generators import forked, in_step
 from shardmesh.tensor.plans import padded
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.rules.across import owned, widened
-from shardmesh.tensor.solver import Operand, Rule, Solution, Unsupported, broadcast, common_shape, solve
+from shardmesh.tensor.rules.sequences import across_positions, groups_line_up
+from shardmesh.tensor.solver import Composite, Operand, Rule, Solution, Unsupported, broadcast, common_shape, solve
 
 
 @rule("F.scaled_dot_product_attention")
@@ -27,7 +28,7 @@ def attention(
     *,
     scale: float | Operand | None = None,
     enable_gqa: bool = False,
-) -> Solution:
+) -> Solution | Composite:
     if dropout_p and isinstance(scale, Operand):  # The kernel below would keep its first value.
         raise Unsupported
     if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
@@ -35,6 +36,10 @@ def attention(
     grouped = enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]
     if grouped and (key.shape[-3] != value.shape[-3] or not key.shape[-3] or query.shape[-3] % key.shape[-3]):
         raise Unsupported
+    if grouped or key.shape[-3:-2] in ((1,), query.shape[-3:-2]):
+        is_plain = attn_mask is None and not dropout_p
+        if across := across_positions(func, query, key, value, is_causal, is_plain):
+            return across
     batches = {x: (*x.shape[:-3], 1) if grouped and x is not query else x.shape[:-2] for x in (query, key, value)}
     batch = common_shape(list(batches.values()))
     rows = None if is_causal else len(batch)
@@ -95,7 +100,12 @@ def _keep_groups_together(solution: Solution, queries: Layout, *others: Operand)
     axis, *inner = queries.cutters[len(queries.shape) - 3]
     ranks, group = queries.mesh.shape[axis], queries.shape[-3] // others[0].shape[-3]
     runs = queries.placements[axis].runs(queries.shape[-3], ranks)  # type: ignore[attr-defined]
-    if inner or any(size % group for _, size in runs):
+    if inner:
+        layouts = {x: Layout(queries.mesh, queries.placements, x.shape) for x in others}
+        if fits := all(x.layout is layout and groups_line_up(queries, layout) for x, layout in layouts.items()):
+            solution.targets.update(layouts)
+        return fits
+    if any(size % group for _, size in runs):
         return False
     for x in others:
         shard = Shard.from_runs(x.ndim - 3, [(owner, size // group) for owner, size in runs], ranks)

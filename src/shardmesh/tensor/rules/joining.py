@@ -9,6 +9,7 @@ from torch import Tensor
 from shardmesh.layout import Layout, Shard
 from shardmesh.tensor.registry import rule
 from shardmesh.tensor.rules.reductions import along
+from shardmesh.tensor.rules.sequences import padded_at_ends
 from shardmesh.tensor.solver import MAX_SEGMENTS, Composite, Operand, Rule, Solution, Unsupported, solve
 
 
@@ -92,7 +93,10 @@ def triangle(func: Any, x: Operand, diagonal: int = 0) -> Rule:
 
 
 @rule("F.pad")
-def pad(func: Any, x: Operand, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Rule:
+def pad(func: Any, x: Operand, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Rule | Solution:
     widths = _integers([pad])
+    is_constant = mode == "constant" and not isinstance(value, Operand)
+    if is_constant and widths and len(widths) % 2 == 0 and (at_ends := padded_at_ends(x, widths, value)):
+        return at_ends
     touched = [i for i in range(len(widths) // 2) if mode != "constant" or widths[2 * i] or widths[2 * i + 1]]
     return along(x, [x.dim(-1 - i) for i in touched], pads=True)

@@ -10,7 +10,8 @@ from shardmesh._torch.tensor import BATCH_NORMS
 from shardmesh.tensor.registry import rule, writes
 from shardmesh.tensor.rules.across import widened
 from shardmesh.tensor.rules.reductions import along
-from shardmesh.tensor.solver import Composite, Operand, Rule, Unsupported
+from shardmesh.tensor.rules.sequences import with_halo
+from shardmesh.tensor.solver import Composite, Operand, Rule, Solution, Unsupported
 
 
 def _normalised(func: Any, x: Operand, shape: Any, weight: Any, bias: Any, eps: Any, centred: bool) -> Rule | Composite:
@@ -79,10 +80,23 @@ def batch_norm(func: Any, x: Operand, *args: Any, training: bool = False, **kwar
     return along(x, [x.dim(1)], pads=True)
 
 
+def _along_sequence(
+    x: Operand, weight: Operand, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Solution | None:
+    stride, padding, dilation = (
+        n[0] if isinstance(n, list | tuple) and len(n) == 1 else n for n in (stride, padding, dilation)
+    )
+    if stride != 1 or type(padding) is not int or type(dilation) is not int:
+        return None
+    return with_halo(x, weight, padding, dilation, groups)
+
+
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-def convolution(func: Any, x: Operand, weight: Operand, *args: Any, **kwargs: Any) -> Rule:
+def convolution(func: Any, x: Operand, weight: Operand, *args: Any, **kwargs: Any) -> Rule | Solution:
     if x.ndim != weight.ndim:  # No batch.
         raise Unsupported
+    if func is torch.conv1d and x.ndim == 3 and (halo := _along_sequence(x, weight, *args, **kwargs)):
+        return halo
     groups, whole = args[4] if len(args) > 4 else kwargs.get("groups", 1), [None] * (x.ndim - 2)
     bias = args[0] if args else kwargs.get("bias")
     depthwise = groups == x.shape[1] == weight.shape[0]

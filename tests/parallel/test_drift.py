@@ -145,6 +145,39 @@ def test_what_one_rank_may_do_alone_or_in_another_order(ranks, mesh, tmp_path):
     ranks(run, size_of(MESHES[mesh]))
 
 
+@pytest.mark.parametrize("mesh", ["dp", "tp"])
+def test_one_rank_may_keep_statistics_of_the_gradient_norm(ranks, mesh, tmp_path):
+    def run(world):
+        model, _ = pair(MESHES[mesh])
+        optimizer, total, plain_total, norms = sgd(model.parameters()), 0, torch.zeros((), dtype=torch.float64), []
+        for step in range(3):
+            backward(model, step)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if world.rank == 0:
+                total += norm
+                plain_total += norm
+                norms.append(torch.stack([norm, plain_total])[0].item())
+                assert total.item() == plain_total.item() == pytest.approx(sum(norms))
+            optimizer.step()
+        sm.save(tmp_path, model)
+
+    ranks(run, 2)
+
+
+@pytest.mark.parametrize("mesh", ["dp", "tp"])
+def test_a_statistic_that_differs_may_not_enter_a_weight(ranks, mesh, tmp_path):
+    def run(world):
+        model, _ = pair(MESHES[mesh])
+        backward(model)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm += world.rank
+        model[0][0].weight.detach().div_(norm)
+        with pytest.raises(sm.RankMismatchError):
+            sm.save(tmp_path, model)
+
+    ranks(run, 2)
+
+
 class Labelled(nn.Sequential):
     """Takes its labels and its mask from attributes."""
 

@@ -37,6 +37,16 @@ def added_in_place(model, index, step):
     return total * (1 + index)
 
 
+def made_first(make):
+    """The weight meets the rank's data only after `make` has computed something from it."""
+
+    def loss(model, index, step):
+        x = model(batch(index, step))
+        return (make(model, x, index) * x).sin().mean()
+
+    return loss
+
+
 USES = {
     **{f"log_var {at}": weighted(at) for at in range(3)},
     "encode": lambda model, index, step: model.encode(batch(index)).sin().mean(),
@@ -47,6 +57,14 @@ USES = {
     "own number": lambda model, index, step: (model.projection * torch.tensor(1.0 + index)).sin().mean(),
     "own indices": lambda model, index, step: model.projection[torch.tensor([index, 4])].sin().mean(),
     "added in place": added_in_place,
+    "expanded": made_first(lambda model, x, index: model.log_vars[3].expand(len(x), -1)),
+    "expanded from one": made_first(lambda model, x, index: model.log_vars[1].expand(len(x), 5)),
+    "expand_as": made_first(lambda model, x, index: model.log_vars[3].expand_as(x)),
+    "own length": made_first(lambda model, x, index: model.projection[: len(x)].sum(1, keepdim=True)),
+    "own column": made_first(lambda model, x, index: model.projection.T[2 * index]),
+    "own row": made_first(lambda model, x, index: model.body[0].weight[index]),
+    "own Python number": made_first(lambda model, x, index: (model.projection.T * (1.5 + index)).chunk(3)[1]),
+    "type_as": made_first(lambda model, x, index: model.log_vars[3].type_as(x.float()).to(x)),
 }
 
 
@@ -64,6 +82,16 @@ def test_uses_outside_forward(ranks, name, mesh, tmp_path):
         sm.save(tmp_path, model)
 
     ranks(run, size_of(MESHES[mesh]))
+
+
+def test_shards_that_were_computed_with_different_numbers_are_never_put_together(ranks):
+    def run(world):
+        model, reference = pair({"dp": 2}, Towers)
+        backward_both(model, reference, 0, USES["encode"])
+        with pytest.raises(sm.RankMismatchError, match="different numbers"):
+            batch(world.rank) @ (model.projection.grad * (1 + world.rank))
+
+    ranks(run, 2)
 
 
 def test_a_master_weight_takes_the_precision_of_its_data(ranks):

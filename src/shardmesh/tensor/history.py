@@ -7,7 +7,7 @@ the hash of everything that entered it to the model's `digest`, and ranks compar
 with two learning rates thus differs, though the write itself holds no number.
 
 The digest is a sum, so the order of writes to different tensors does not matter. A call that writes nothing changes
-no digest, so one rank may look at a weight alone.
+no digest, so one rank may look at a weight alone. Nor does a write to a computed number, such as a sum of norms.
 """
 
 import abc
@@ -93,13 +93,15 @@ class Provenance:
         memory: The `value` of the tensor whose memory it lies in: its own, unless it is a view. None for an output.
         is_computed: Whether it is a new result, and so no parameter or gradient, nor a view of one.
         cleared: For a parameter, the clock when its gradient was last known to be None.
+        recipe: For a result of parameters alone, how to make it again. See recipes.py.
     """
 
-    __slots__ = ("cleared", "history", "is_computed", "memory", "value")
+    __slots__ = ("cleared", "history", "is_computed", "memory", "recipe", "value")
 
     def __init__(self, history: History, value: int, memory: int | None, is_computed: bool = False) -> None:
-        self.is_computed = is_computed
-        self.history, self.value, self.memory, self.cleared = history, value, memory, 0
+        self.history, self.value, self.memory, self.is_computed = history, value, memory, is_computed
+        self.cleared = 0
+        self.recipe: object = None
 
     @classmethod
     def new(cls, history: History, value: int) -> "Provenance":

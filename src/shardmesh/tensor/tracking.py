@@ -32,9 +32,12 @@ from shardmesh.tensor.fingerprints import checksum, dense_parts
 from shardmesh.tensor.generators import keeping_own_seeds
 from shardmesh.tensor.history import History, Provenance, this_thread
 from shardmesh.tensor.plans import Args, Kwargs
-from shardmesh.tensor.registry import Op, Role
+from shardmesh.tensor.recipes import own_value, write_recipe
+from shardmesh.tensor.registry import OPS, Op, Role
 
 Run = Callable[[Op, Args, Kwargs], Any]
+
+_SHAPED_LIKE: dict[str, Any] = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as": Tensor.expand}
 
 
 def run_tracked(op: Op, args: Args, kwargs: Kwargs, values: list[Any], run: Run) -> Any:
@@ -62,12 +65,17 @@ def run_tracked(op: Op, args: Args, kwargs: Kwargs, values: list[Any], run: Run)
     if written and (has_others or outputs or type(written[0]) is not DTensor or len(written) > 1):
         written = tensors_in(written)
         targets = [x for x in written if _is_state(x) or (state and _is_untracked(x))]
-    if state and (has_others or outputs) and (mesh := history.data_mesh) is not None:
+    mesh = history.data_mesh
+    if state and (has_others or outputs) and (mesh is not None or this_thread.listener is None):
         others = [x for x in values if isinstance(x, Tensor) and _may_be_data(x, mesh)]
         if others and (not targets or _is_rebinding(op, targets[0])) and _is_use(op, state, others, mesh):
             return _run_gathered(op, args, kwargs, others[0])
     if state and op.handler is not None:  # Every random function has one.
         run = partial(_run_keeping_seeds, history, run)
+    if len(targets) == 1 and _is_statistic(targets[0]):
+        provenance = _provenance(targets[0])
+        provenance.value, provenance.recipe = _hash(op, values, history, written), None
+        return run(op, args, kwargs)
     if targets:
         history = (targets[0]._provenance or _provenance(state[0])).history
         with history.writing():
@@ -83,11 +91,25 @@ def run_tracked(op: Op, args: Args, kwargs: Kwargs, values: list[Any], run: Run)
         for y in _unlabelled(result):
             y._provenance = history.of_outputs
         return result
-    made = _hash(op, values, history)
     result = run(op, args, kwargs)
+    if type(result) is DTensor and (role is Role.LIKE or op.name == "cuda" or "device" in kwargs):
+        op, args, kwargs = _essentials(op, args, kwargs, result)
+        values = flatten(args, kwargs)
+    made = _hash(op, values, history)
     for index, y in enumerate(_unlabelled(result)):
         _label(y, made + index, state[0], has_constants=len(values) > len(state))
+        if mesh is not None and not is_stepping():
+            _provenance(y).recipe = write_recipe(op, args, kwargs, index, history)
     return result
+
+
+def _essentials(op: Op, args: Args, kwargs: Kwargs, result: DTensor) -> tuple[Op, Args, Kwargs]:
+    """The same call without what never enters its values: a GPU's number, and a tensor that is only a pattern."""
+    if op.name in _SHAPED_LIKE:
+        return OPS[_SHAPED_LIKE[op.name]], (args[0], result.shape), {}
+    if op.role is Role.LIKE or op.name == "cuda":
+        return OPS[Tensor.to], (args[0], result.device, result.dtype), {}
+    return op, args, {**kwargs, "device": result.device}
 
 
 def label_gradients(result: Any, args: Args) -> Any:
@@ -209,16 +231,26 @@ def _is_rebinding(op: Op, target: DTensor) -> bool:
     return op.name.startswith("__i") and is_term and _is_state(target) and _provenance(target).is_computed
 
 
-def _may_be_data(x: Tensor, data_mesh: DeviceMesh) -> bool:
-    return type(x) is not DTensor or not (_is_state(x) or set(data_mesh.ranks) <= set(x.mesh.ranks))
+def _is_statistic(x: DTensor) -> bool:
+    """Whether this is a number such as a running sum of norms, which one rank may keep alone."""
+    is_number = not x.ndim and x.sharding.is_replicated and not x.requires_grad
+    return is_number and _is_state(x) and _provenance(x).is_computed and not is_stepping()
 
 
-def _is_use(op: Op, state: list[DTensor], others: list[Tensor], data_mesh: DeviceMesh) -> bool:
+def _may_be_data(x: Tensor, data_mesh: DeviceMesh | None) -> bool:
+    if type(x) is not DTensor:
+        return True
+    return data_mesh is not None and not (_is_state(x) or set(data_mesh.ranks) <= set(x.mesh.ranks))
+
+
+def _is_use(op: Op, state: list[DTensor], others: list[Tensor], data_mesh: DeviceMesh | None) -> bool:
     """See Note [Own data]. The answer is the same on every rank."""
     if op.role is Role.LIKE:
         return False
     if all(x.sharding.is_replicated and not x.ndim for x in state):
         return True
+    if data_mesh is None:
+        return False
     if is_stepping() and not torch.is_grad_enabled() and all(x.ndim == 0 for x in others):
         return any(x.sharding.is_partial for x in state)
     if op.role is not Role.ELEMENTWISE or op.in_place:
@@ -238,7 +270,7 @@ def _run_gathered(op: Op, args: Args, kwargs: Kwargs, data: Tensor) -> Any:
     def gathered(x: Tensor) -> Tensor:
         if not _is_state(x):
             return x
-        whole = x.full_tensor()  # type: ignore[attr-defined]
+        whole = own_value(x)  # type: ignore[arg-type]
         converts = is_half and whole.is_floating_point() and op.role is not Role.ELEMENTWISE
         return whole.to(device if whole.is_cpu else None, data.dtype if converts else None)
 

@@ -22,7 +22,7 @@ from shardmesh.comm import packing, registry, reports
 from shardmesh.comm.calls import Call, ReduceOp
 from shardmesh.comm.handle import Handle, Order
 from shardmesh.comm.pages import fresh
-from shardmesh.comm.plans import Plan
+from shardmesh.comm.plans import CollectivePlan
 from shardmesh.comm.runtime import Event, RankLocal, current
 from shardmesh.comm.streams import CommunicationStream
 from shardmesh.comm.transports.base import Members, Transport
@@ -78,7 +78,7 @@ class Channel:
             reports.start_logging()
 
     def collective(
-        self, build: Callable[..., Plan], x: Any, out: Any, label: str, async_op: bool, *arguments: Any
+        self, build: Callable[..., CollectivePlan], x: Any, out: Any, label: str, async_op: bool, *arguments: Any
     ) -> Any:
         """Any collective whose plan follows from this rank's arguments. `x` and `out` are tensors, or lists of them."""
         inputs, outputs = packing.check_tensors(x), None
@@ -208,7 +208,9 @@ class Channel:
         self.check_open()
         return self._inboxes.get(source) or self._inboxes.setdefault(source, Order(self.members.name))
 
-    def plan(self, build: Callable[..., Plan], tensors: Sequence[Tensor], label: str, *arguments: Any) -> Plan:
+    def plan(
+        self, build: Callable[..., CollectivePlan], tensors: Sequence[Tensor], label: str, *arguments: Any
+    ) -> CollectivePlan:
         specs = tuple([(x.dtype, x.shape) for x in tensors])
         device = "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
         key = (build, specs, device, label, *arguments)
@@ -226,7 +228,7 @@ class Channel:
         return value
 
     def execute(
-        self, plan: Plan, inputs: Sequence[Tensor], out: list[Tensor] | None = None, signature: Any = None
+        self, plan: CollectivePlan, inputs: Sequence[Tensor], out: list[Tensor] | None = None, signature: Any = None
     ) -> list[Tensor]:
         """Carries out a plan, in the group's order. A shortcut may be learned for `signature`."""
         host, outputs = self.host, out or list(map(fresh, inputs, plan.shapes))
@@ -248,7 +250,7 @@ class Channel:
         if self.shortcuts:
             self.shortcuts.forget()
 
-    def execute_into(self, plan: Plan, x: Tensor, out: list[Tensor] | None) -> Tensor:
+    def execute_into(self, plan: CollectivePlan, x: Tensor, out: list[Tensor] | None) -> Tensor:
         """Carries out a plan that the ranks had to work out together, so that `out` can be checked only now."""
         try:
             outputs = out and packing.check_outputs(out, plan, [x])
@@ -257,7 +259,9 @@ class Channel:
             raise
         return self.execute(plan, [x], outputs)[0]
 
-    def _execute_packed(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], new: bool) -> None:
+    def _execute_packed(
+        self, plan: CollectivePlan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], new: bool
+    ) -> None:
         with torch.set_grad_enabled(False):
             sources = [packing.pack(x, cut) for x, cut in zip(inputs, plan.splits)]
             targets = packing.landing(plan, self.members.rank, sources, outputs, new)

@@ -24,7 +24,7 @@ from shardmesh.comm.calls import SAME_GRAPH, WITH_GRAD, Call, ReduceOp
 from shardmesh.comm.channel import Channel, by_value
 from shardmesh.comm.handle import Handle
 from shardmesh.comm.packing import check_tensors
-from shardmesh.comm.plans import Plan, Sizes
+from shardmesh.comm.plans import CollectivePlan, Sizes
 from shardmesh.errors import CommunicationError, RankMismatchError
 
 T = TypeVar("T")
@@ -105,7 +105,7 @@ def all_to_all_backward(
     return Backward(backward)
 
 
-_RULES: dict[Callable[..., Plan], Callable[..., Backward]] = {
+_RULES: dict[Callable[..., CollectivePlan], Callable[..., Backward]] = {
     plans.broadcast: _broadcast,
     plans.all_gather: _all_gather,
     plans.all_reduce: _all_reduce,
@@ -121,7 +121,13 @@ def needs_gradient(x: object) -> bool:
 
 
 def collective(
-    channel: Channel, build: Callable[..., Plan], x: Any, out: Any, label: str, async_op: bool, *arguments: Any
+    channel: Channel,
+    build: Callable[..., CollectivePlan],
+    x: Any,
+    out: Any,
+    label: str,
+    async_op: bool,
+    *arguments: Any,
 ) -> Any:
     """`Channel.collective`, with autograd."""
     if build not in _RULES or not needs_gradient(x):
@@ -136,7 +142,7 @@ def collective(
         return call()
     refuse_out(out, name)
 
-    def run(build: Callable[..., Plan], x: Tensor, *arguments: object) -> Tensor:
+    def run(build: Callable[..., CollectivePlan], x: Tensor, *arguments: object) -> Tensor:
         return collective(channel, build, x, None, backward_label(name, label), False, *arguments)
 
     backwards = []

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardmesh.comm.calls import describe
 from shardmesh.comm.pages import fresh
-from shardmesh.comm.plans import Cut, Plan
+from shardmesh.comm.plans import CollectivePlan, Cut
 
 _NEVER = -(2**62)
 
@@ -44,7 +44,7 @@ def check_tensors(value: Any, what: str = "a collective takes") -> list[Tensor]:
     return tensors
 
 
-def check_outputs(out: Any, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+def check_outputs(out: Any, plan: CollectivePlan, inputs: Sequence[Tensor]) -> list[Tensor]:
     outputs = check_tensors(out, "out takes")
     if len(outputs) != len(inputs):
         raise ValueError(f"out has {len(outputs)} tensors for {len(inputs)} inputs")
@@ -93,7 +93,9 @@ def unpack(packed: Tensor, output: Tensor, cut: Cut) -> None:
         part.copy_(run)
 
 
-def landing(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], new: bool) -> list[Tensor]:
+def landing(
+    plan: CollectivePlan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], new: bool
+) -> list[Tensor]:
     """Where the transport should write: the outputs themselves, or stand-ins for those that it could not take."""
     direct = [cut is None and (new or is_dense(output)) for output, cut in zip(outputs, plan.joins)]
     if not new and any(direct) and _overlap(plan, rank, sources, outputs, direct):
@@ -101,7 +103,7 @@ def landing(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[
     return [x if ok else fresh(x, x.shape) for x, ok in zip(outputs, direct)]
 
 
-def needs_no_copy(plan: Plan, rank: int, inputs: Sequence[Tensor], out: Sequence[Tensor] | None) -> bool:
+def needs_no_copy(plan: CollectivePlan, rank: int, inputs: Sequence[Tensor], out: Sequence[Tensor] | None) -> bool:
     """Whether a transport that takes views can use these very tensors."""
     for x in inputs if not out or out is inputs else (*inputs, *out):
         if x.is_conj() or x.is_neg():
@@ -116,7 +118,7 @@ def extent(x: Tensor) -> int:
     return (1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride()))) * x.itemsize
 
 
-def alias(plan: Plan, rank: int, index: int, source: Tensor, output: Tensor) -> int:
+def alias(plan: CollectivePlan, rank: int, index: int, source: Tensor, output: Tensor) -> int:
     """How many bytes into an output its input may start and still share memory with it, or else `_NEVER`."""
     dense = source.is_contiguous() and output.is_contiguous()
     if plan.method in ("all_reduce", "broadcast") and (dense or source.stride() == output.stride()):
@@ -126,7 +128,9 @@ def alias(plan: Plan, rank: int, index: int, source: Tensor, output: Tensor) -> 
     return _NEVER
 
 
-def _overlap(plan: Plan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], direct: list[bool]) -> bool:
+def _overlap(
+    plan: CollectivePlan, rank: int, sources: Sequence[Tensor], outputs: Sequence[Tensor], direct: list[bool]
+) -> bool:
     """Whether an output may share memory with another tensor, other than in the ways that transports allow."""
     in_place = plan.method in ("all_reduce", "broadcast")
     if in_place and len(outputs) == 1 and sources[0] is outputs[0]:

@@ -26,7 +26,7 @@ _COMPLEX = (torch.complex64, torch.complex128)
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CollectivePlan:
     """How one rank carries out a collective: the transport's method, and for each tensor its result and cuts."""
 
     method: str
@@ -153,10 +153,10 @@ def _per_tensor(sizes: Sequence[Sizes | None] | None, specs: Sequence[Spec]) -> 
 
 
 @functools.cache
-def settled(build: Callable[..., Plan]) -> Callable[..., Plan]:
+def settled(build: Callable[..., CollectivePlan]) -> Callable[..., CollectivePlan]:
     """What builds the plans of `build` for calls that an earlier exchange has settled."""
 
-    def build_settled(*arguments: object) -> Plan:
+    def build_settled(*arguments: object) -> CollectivePlan:
         plan = build(*arguments)
         plan.call.settle()
         return plan
@@ -164,60 +164,64 @@ def settled(build: Callable[..., Plan]) -> Callable[..., Plan]:
     return build_settled
 
 
-def broadcast(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, root: int) -> Plan:
+def broadcast(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, root: int) -> CollectivePlan:
     call = _whole("broadcast", specs, device, label=label, root=check_rank("root", root, size))
-    return Plan("broadcast", call, [shape for _, shape in specs], [None] * len(specs), [None] * len(specs))
+    return CollectivePlan("broadcast", call, [shape for _, shape in specs], [None] * len(specs), [None] * len(specs))
 
 
-def all_reduce(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, op: Any) -> Plan:
+def all_reduce(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, op: Any) -> CollectivePlan:
     call = _whole("all_reduce", specs, device, label=label, op=_check_op(op, specs))
-    return Plan("all_reduce", call, [shape for _, shape in specs], [None] * len(specs), [None] * len(specs))
+    return CollectivePlan("all_reduce", call, [shape for _, shape in specs], [None] * len(specs), [None] * len(specs))
 
 
-def reduce(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, op: Any, root: int) -> Plan:
+def reduce(rank: int, size: int, specs: Sequence[Spec], device: str, label: str, op: Any, root: int) -> CollectivePlan:
     """A reduce-scatter in which the root's part is everything."""
     root = check_rank("root", root, size)
     counts = [_with((0,) * size, root, prod(shape)) for _, shape in specs]
     call = _whole("reduce", specs, device, label=label, op=_check_op(op, specs), root=root, counts=counts)
     shapes = [shape if rank == root else (0,) for _, shape in specs]
-    return Plan("reduce_scatter", call, shapes, [None] * len(specs), [None] * len(specs), has_result=rank == root)
+    return CollectivePlan(
+        "reduce_scatter", call, shapes, [None] * len(specs), [None] * len(specs), has_result=rank == root
+    )
 
 
 def reduce_scatter(
     rank: int, size: int, specs: Sequence[Spec], device: str, label: str, op: Any, dim: int, sizes: Any
-) -> Plan:
+) -> CollectivePlan:
     parts = [_Parts.of_whole(size, spec, dim, own) for spec, own in zip(specs, _per_tensor(sizes, specs))]
     call = _parted("reduce_scatter", parts, device, whole=True, label=label, op=_check_op(op, specs))
-    return Plan("reduce_scatter", call, [p.part(rank) for p in parts], [p.cut for p in parts], [None] * len(specs))
+    return CollectivePlan(
+        "reduce_scatter", call, [p.part(rank) for p in parts], [p.cut for p in parts], [None] * len(specs)
+    )
 
 
 def all_gather(
     rank: int, size: int, specs: Sequence[Spec], device: str, label: str, dim: int, sizes: Any, name: str = "all_gather"
-) -> Plan:
+) -> CollectivePlan:
     parts = [_Parts.of_part(rank, size, spec, dim, own) for spec, own in zip(specs, _per_tensor(sizes, specs))]
     call = _parted(name, parts, device, whole=False, label=label)
-    return Plan("all_gather", call, [p.shape for p in parts], [None] * len(specs), [p.cut for p in parts])
+    return CollectivePlan("all_gather", call, [p.shape for p in parts], [None] * len(specs), [p.cut for p in parts])
 
 
 def scatter(
     rank: int, size: int, _: Sequence[Spec], device: str, label: str, spec: Spec, root: int, dim: int, sizes: Any
-) -> Plan:
+) -> CollectivePlan:
     """An all-to-all in which only the root sends. The others pass an empty tensor."""
     parts = _Parts.of_whole(size, spec, dim, sizes)
     counts = _with(((0,) * size,) * size, root, parts.counts)  # type: ignore[arg-type]
     call = _parted("scatter", [parts], device, whole=True, label=label, root=root, counts=counts)
-    return Plan("all_to_all", call, [parts.part(rank)], [parts.cut if rank == root else None], [None])
+    return CollectivePlan("all_to_all", call, [parts.part(rank)], [parts.cut if rank == root else None], [None])
 
 
 def gather(
     rank: int, size: int, specs: Sequence[Spec], device: str, label: str, root: int, dim: int, sizes: Any
-) -> Plan:
+) -> CollectivePlan:
     """An all-to-all in which only the root receives."""
     parts = _Parts.of_part(rank, size, specs[0], dim, sizes)
     counts = [_with((0,) * size, root, count) for count in parts.counts]
     call = _parted("gather", [parts], device, whole=False, label=label, root=root, counts=counts)
     shape, cut = (parts.shape, parts.cut) if rank == root else ((0,), None)
-    return Plan("all_to_all", call, [shape], [None], [cut])
+    return CollectivePlan("all_to_all", call, [shape], [None], [cut])
 
 
 def all_to_all(
@@ -230,7 +234,7 @@ def all_to_all(
     concat_dim: int,
     split_sizes: Sizes | None,
     concat_sizes: Sizes | None,
-) -> Plan:
+) -> CollectivePlan:
     """Every rank splits alike. Along two different dimensions, that moves a tensor from one sharding to another."""
     sent = _Parts.of_whole(size, specs[0], split_dim, split_sizes)
     received = _Parts.of_part(rank, size, (sent.dtype, sent.part(rank)), concat_dim, concat_sizes)
@@ -247,7 +251,7 @@ def all_to_all(
 
 def ragged_all_to_all(
     rank: int, size: int, specs: Sequence[Spec], device: str, label: str, dim: int, lengths: Sequence[Sizes]
-) -> Plan:
+) -> CollectivePlan:
     """Along one dimension, rank `s` sends `lengths[s][r]` to rank `r`."""
     sent = _Parts.of_whole(size, specs[0], dim, lengths[rank])
     received = _Parts.of_part(rank, size, (sent.dtype, sent.part(rank)), dim, tuple(row[rank] for row in lengths))
@@ -258,7 +262,7 @@ def ragged_all_to_all(
     )
 
 
-def _exchange(sent: _Parts, received: _Parts, detail: str, label: str, counts: Sequence[Sizes]) -> Plan:
+def _exchange(sent: _Parts, received: _Parts, detail: str, label: str, counts: Sequence[Sizes]) -> CollectivePlan:
     nbytes = max(*map(sum, counts), *map(sum, zip(*counts))) * sent.dtype.itemsize
     call = Call("all_to_all", detail, label=label, counts=counts, nbytes=nbytes)
-    return Plan("all_to_all", call, [received.shape], [sent.cut], [received.cut])
+    return CollectivePlan("all_to_all", call, [received.shape], [sent.cut], [received.cut])

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shardmesh.comm.calls import SAME_GRAPH, WITH_GRAD, Call, name_ranks, tabulate
 from shardmesh.comm.config import CommunicationConfig
-from shardmesh.comm.plans import Plan
+from shardmesh.comm.plans import CollectivePlan
 from shardmesh.errors import CommunicationError, CommunicationTimeoutError, PeerLostError, RankMismatchError
 
 Tensors = Sequence[Tensor]
@@ -182,7 +182,7 @@ class Transport(ABC):
         self.barrier(call)
         return None
 
-    def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
+    def carry_out(self, plan: CollectivePlan, inputs: Tensors, outputs: Tensors) -> None:
         """Runs `plan.method` on tensors that were not packed: they have any strides, and the plan's cuts."""
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ from shardmesh.comm.calls import Call
 from shardmesh.comm.handle import Order
 from shardmesh.comm.packing import alias, extent
 from shardmesh.comm.pages import LARGE, fresh
-from shardmesh.comm.plans import Plan
+from shardmesh.comm.plans import CollectivePlan
 from shardmesh.comm.transports.shm import engine, shortcut_code
 from shardmesh.comm.transports.shm.native import address_of
 from shardmesh.comm.transports.shm.transport import ShmTransport
@@ -90,7 +90,7 @@ class Shortcuts:
         self.collective = _new_collective(bound) if TENSOR_READER else fallback
         self._key_of = _new_key_of(bound)
 
-    def learn(self, arguments: Sequence[object], plan: Plan, x: Tensor, out: Tensor) -> None:
+    def learn(self, arguments: Sequence[object], plan: CollectivePlan, x: Tensor, out: Tensor) -> None:
         """Notes that the transport has served a valid call of `fallback` with these arguments, with no packing."""
         if not TENSOR_READER or not (key := self._key_of(*arguments)) or key in self._known:
             return

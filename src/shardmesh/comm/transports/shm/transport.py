@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.comm.calls import TEXT_BYTES, Call
-from shardmesh.comm.plans import Cut, Plan
+from shardmesh.comm.plans import CollectivePlan, Cut
 from shardmesh.comm.runtime import current
 from shardmesh.comm.transports.base import Members, Tensors, Transport, UniformTransport
 from shardmesh.comm.transports.shm import deadlocks, engine, views
@@ -94,7 +94,7 @@ class ShmTransport(UniformTransport):
     def barrier(self, call: Call) -> None:
         self._move("barrier", call, (), ())
 
-    def carry_out(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> None:
+    def carry_out(self, plan: CollectivePlan, inputs: Tensors, outputs: Tensors) -> None:
         self._move(plan.method, plan.call, inputs, outputs, (*plan.splits, *plan.joins))
 
     def program(self, method: str, call: Call, inputs: Tensors) -> "array[int]":

@@ -73,7 +73,11 @@ def test_the_first_step_is_that_of_each_conversation_alone(smollm2_vocabulary, c
 
 @pytest.mark.parametrize(
     "flags",
-    ["--ranks 4 --tp 2 --accumulate 4", "--ranks 3 --batch-size 3 --activation-checkpointing --strategy layerwise"],
+    [
+        "--ranks 4 --tp 2 --accumulate 4",
+        "--ranks 4 --cp 2 --accumulate 4",
+        "--ranks 3 --batch-size 3 --activation-checkpointing --strategy layerwise",
+    ],
 )
 def test_ranks_with_unequal_shares_or_none(chat_model, chats, tmp_path, flags):
     common = ["--model", chat_model, "--data", chats, "--steps", 1, "--seq-len", 200, "--out", tmp_path]

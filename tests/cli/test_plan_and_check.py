@@ -136,3 +136,18 @@ def test_an_empty_path_is_not_the_present_folder(capsys, line):
     with pytest.raises(SystemExit, match="2"):
         main(line)
     assert "expected a path, but it is empty" in capsys.readouterr().err
+
+
+def test_plan_and_check_with_a_shared_sequence(ranks, model_folder, capsys):
+    flags = ["--model", str(model_folder), "--ranks", "2", "--cp", "2"]
+    plan = planned(capsys, *flags, "--tokens", 32)["plan"]
+
+    def run(world):
+        model, ids = sm.shard(models.llama(), {"cp": 2}), models.tokens(0, 1, 32)
+        with sm.comm.record() as calls:
+            model(ids, labels=ids).loss.backward()
+        return held(model.parameters()), sum(call.bytes // 2 for call in calls if call.name == "all_to_all")
+
+    assert (plan["weights"], plan["sent_attention"]) == ranks(run, 2)[0]
+    assert main(["check", *flags, "--backend", "simulated"]) == 0
+    assert "'cp': 2" in capsys.readouterr().out

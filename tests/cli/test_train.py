@@ -79,6 +79,7 @@ def test_lora_writes_adapters_that_peft_opens(model_folder, text, tmp_path):
         "--ranks 2 --batch-size 1 --accumulate 2 --strategy replicate --bucket-mb 0 --prefetch 0",
         "--ranks 4 --batch-size 1 --replicas 2",
         "--ranks 4 --batch-size 2 --tp 2",
+        "--ranks 4 --batch-size 2 --cp 2",
     ],
 )
 @pytest.mark.parametrize("pretrained", [False, True])

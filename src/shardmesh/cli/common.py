@@ -25,10 +25,11 @@ def refusing(*kinds: type[Exception]) -> Iterator[None]:
         raise Refusal(str(error)) from None
 
 
-def mesh_shape(ranks: int, tp: int) -> dict[str, int]:
-    if ranks % tp:
-        raise Refusal(f"{ranks} ranks do not divide by --tp {tp}. Make --ranks a multiple of it.")
-    return {"dp": ranks // tp, "tp": tp}
+def mesh_shape(ranks: int, tp: int, cp: int) -> dict[str, int]:
+    if ranks % (tp * cp):
+        flags = f"--tp {tp}" if cp == 1 else f"--tp {tp} times --cp {cp}"
+        raise Refusal(f"{ranks} ranks do not divide by {flags}. Make --ranks a multiple of it.")
+    return {"dp": ranks // (tp * cp), **({"cp": cp} if cp > 1 else {}), "tp": tp}
 
 
 def open_config(name: str) -> Any:

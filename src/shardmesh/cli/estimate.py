@@ -18,6 +18,7 @@ class Estimate:
     """Bytes, for one rank."""
 
     dp: int
+    cp: int
     tp: int
     weights: int
     gradients: int
@@ -27,6 +28,7 @@ class Estimate:
     sent_weights: int
     sent_gradients: int
     sent_activations: int
+    sent_attention: int
 
     @property
     def memory(self) -> int:
@@ -34,7 +36,7 @@ class Estimate:
 
     @property
     def sent(self) -> int:
-        return self.sent_weights + self.sent_gradients + self.sent_activations
+        return self.sent_weights + self.sent_gradients + self.sent_activations + self.sent_attention
 
 
 def bytes_sent(operation: str, payload: int, ranks: int) -> int:
@@ -42,10 +44,11 @@ def bytes_sent(operation: str, payload: int, ranks: int) -> int:
     return payload * (ranks - 1) // ranks * (2 if operation == "all_reduce" else 1)
 
 
-def estimate(model: nn.Module, dp: int, tp: int, compute_dtype: torch.dtype, tokens: int) -> Estimate:
+def estimate(model: nn.Module, dp: int, tp: int, compute_dtype: torch.dtype, tokens: int, cp: int = 1) -> Estimate:
     """For the fullest rank."""
     config = FSDPConfig(compute_dtype=compute_dtype)
-    sharding = make_plan(model, {"dp": dp, "tp": tp}, config)
+    sharding = make_plan(model, {"dp": dp, "cp": cp, "tp": tp}, config)
+    owners, tokens = dp * cp, -(-tokens // cp)
     assert sharding.fsdp is not None
     # The first tensor-parallel rank holds most, since what does not divide goes to the first ranks.
     plan, shapes = (
@@ -62,29 +65,41 @@ def estimate(model: nn.Module, dp: int, tp: int, compute_dtype: torch.dtype, tok
         elements = math.prod(shapes[name])
         part = entry.dtype.itemsize * (entry.rows[0] * math.prod(shapes[name][1:]) if entry.rows else elements)
         owned += part
-        if (dp > 1 and entry.rows) or compute_dtype != entry.dtype:
+        if (owners > 1 and entry.rows) or compute_dtype != entry.dtype:
             gathered[entry.bucket] += elements * compute_dtype.itemsize
         if model.get_parameter(name).requires_grad:
             trained += part
             reducing[entry.bucket] += elements * entry.dtype.itemsize
             operation = "reduce_scatter" if entry.rows else "all_reduce"
-            sent_gradients += bytes_sent(operation, elements * entry.dtype.itemsize, dp)
+            sent_gradients += bytes_sent(operation, elements * entry.dtype.itemsize, owners)
     kept = {entry.bucket for entry in plan.values() if entry.always_gathered}
     passing = [size for bucket, size in gathered.items() if bucket not in kept]
     # Backward gathers again what forward has freed, which is all but the last.
     gathers = sum(gathered.values()) + sum(passing[:-1])
     return Estimate(
         dp=dp,
+        cp=cp,
         tp=tp,
         weights=owned,
         gradients=trained,
         optimizer=2 * trained,
-        gathered=sum(gathered[bucket] for bucket in kept) + _fullest_run(passing, 1 + config.prefetch * (dp > 1)),
-        reducing=_fullest_run(list(reducing.values()), 1 + AHEAD["cpu"] * (dp > 1)),
-        sent_weights=bytes_sent("all_gather", gathers, dp),
+        gathered=sum(gathered[bucket] for bucket in kept) + _fullest_run(passing, 1 + config.prefetch * (owners > 1)),
+        reducing=_fullest_run(list(reducing.values()), 1 + AHEAD["cpu"] * (owners > 1)),
+        sent_weights=bytes_sent("all_gather", gathers, owners),
         sent_gradients=sent_gradients,
         sent_activations=activations,
+        sent_attention=bytes_sent("all_to_all", tokens * _traded(model, cp) * compute_dtype.itemsize // tp, cp),
     )
+
+
+def _traded(model: nn.Module, cp: int) -> int:
+    """The elements of a token's queries, keys, values and results in all attention layers, and of their gradients."""
+    config = model.config.get_text_config() if cp > 1 else None  # type: ignore[operator, union-attr]
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    kv_heads = max(getattr(config, "num_key_value_heads", None) or heads, cp)
+    width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+    return 4 * (heads + kv_heads) * width * getattr(config, "num_hidden_layers", 0)
 
 
 def _fullest_run(sizes: list[int], length: int) -> int:

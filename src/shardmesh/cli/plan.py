@@ -22,6 +22,7 @@ _ROWS = {
     "sent_weights": "gathering weights",
     "sent_gradients": "averaging gradients",
     "sent_activations": "tensor parallelism",
+    "sent_attention": "context parallelism",
     "sent": "sent per rank each step",
 }
 LEFT_OUT = (
@@ -32,15 +33,15 @@ LEFT_OUT = (
 
 
 def run(args: argparse.Namespace) -> None:
-    mesh_shape(args.ranks, args.tp)
+    mesh_shape(args.ranks, args.tp, args.cp)
     dtype, compute_dtype = getattr(torch, args.dtype), getattr(torch, args.compute_dtype or args.dtype)
     config = open_config(args.model)
     with opening(args.model), torch.device("meta"):
         model = model_class(config)(config).to(dtype)
     estimates = {}
-    for tp in sorted({args.tp, *(tp for tp in range(1, _LARGEST_TP + 1) if args.ranks % tp == 0)}):
+    for tp in sorted({args.tp, *(tp for tp in range(1, _LARGEST_TP + 1) if args.ranks % (tp * args.cp) == 0)}):
         try:
-            estimates[tp] = estimate(model, args.ranks // tp, tp, compute_dtype, args.tokens)
+            estimates[tp] = estimate(model, args.ranks // (tp * args.cp), tp, compute_dtype, args.tokens, args.cp)
         except ValueError as error:  # nothing for tensor parallelism to split
             if tp == args.tp:
                 raise Refusal(str(error)) from None
@@ -67,11 +68,14 @@ def _show(facts: dict) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     plan, limit = facts["plan"], facts["memory_limit"]
     title = f"{facts['model']}: {facts['parameters']:,} parameters in {facts['dtype']}"
-    console.print(f"{title}, on dp={plan['dp']} × tp={plan['tp']}\n", soft_wrap=True)
+    context = f" × cp={plan['cp']}" if plan["cp"] > 1 else ""
+    console.print(f"{title}, on dp={plan['dp']}{context} × tp={plan['tp']}\n", soft_wrap=True)
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column()
     table.add_column(justify="right")
     for key, name in _ROWS.items():
+        if key == "sent_attention" and not context:
+            continue
         total = key in ("memory", "sent")
         table.add_row(name if total else f"  {name}", _bytes(plan[key]), style="bold" if total else None)
     console.print(table, "")
@@ -84,7 +88,9 @@ def _show(facts: dict) -> None:
     console.print(table, "")
     if limit and not any(mesh["fits"] for mesh in facts["meshes"]):
         console.print("No mesh fits. Use more ranks, or a smaller --dtype.")
-    console.print(f"Tensor parallelism's traffic is for {facts['tokens']:,} tokens. {LEFT_OUT}")
+    console.print(
+        f"Tensor{' and context' if context else ''} parallelism's traffic is for {facts['tokens']:,} tokens. {LEFT_OUT}"
+    )
 
 
 def _bytes(size: int) -> str:

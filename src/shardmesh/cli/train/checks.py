@@ -26,8 +26,11 @@ _NEEDS = {
 def check_flags(args: argparse.Namespace, size: int) -> None:
     if args.ranks not in (None, size):
         raise Refusal(f"--ranks is {args.ranks}, but torchrun started {size}. Leave --ranks out.")
-    if size % (args.tp * args.replicas):
-        raise Refusal(f"{size} ranks do not divide by --tp {args.tp} times --replicas {args.replicas}. Change --ranks.")
+    if size % (args.tp * args.cp * args.replicas):
+        context = f" times --cp {args.cp}" if args.cp > 1 else ""
+        raise Refusal(
+            f"{size} ranks do not divide by --tp {args.tp}{context} times --replicas {args.replicas}. Change --ranks."
+        )
     if args.model == "":
         raise Refusal("--model is empty. Name a model, or leave the flag out for the built-in one.")
     if args.data and args.text:

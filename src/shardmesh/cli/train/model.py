@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def make_mesh(args: argparse.Namespace) -> sm.DeviceMesh:
-    return sm.DeviceMesh({"replica": args.replicas, "dp": -1, "tp": args.tp})
+    return sm.DeviceMesh(
+        {"replica": args.replicas, "dp": -1, **({"cp": args.cp} if args.cp > 1 else {}), "tp": args.tp}
+    )
 
 
 def inspect_model(args: argparse.Namespace) -> tuple["PreTrainedTokenizerBase | None", int]:

@@ -28,6 +28,7 @@ RUNS = {
     "checkpoints": "checkpoints --rounds 3",
     "checkpoints-commands": "checkpoints --commands --rounds 2",
     "checkpoints-memory": "checkpoints --memory --ranks 4",
+    "quantised": "quantised",
     "planning": "planning",
     "wide": "wide",
     "growth": "growth",

@@ -255,7 +255,7 @@ def test_only_what_comes_from_outside_is_cast_and_shared_containers_stay_shared(
     ranks(run, 2)
 
 
-def test_tensor_parallelism_leaves_quantised_weights_whole(ranks):
+def test_quantised_weights_start_from_the_first_ranks(ranks):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     def quantised(seed):

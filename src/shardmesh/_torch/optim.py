@@ -15,6 +15,9 @@ _FIRST_HOOK = -1
 step_checks: list[Callable[[Optimizer], None]] = []
 """Each is called as a step begins, and may refuse it."""
 
+step_adapters: list[Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]] = []
+"""Each is then given the step's arguments, `self` first, and returns those to use. It may change the keywords."""
+
 
 class _Keywords(dict[str, Any]):
     """The keyword arguments of a step. No hook runs when a step raises, but these are dropped then."""
@@ -62,6 +65,8 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         hooks.move_to_end(_FIRST_HOOK, last=False)  # type: ignore[attr-defined]
     keywords = _Keywords(kwargs)
     _thread.running, _thread.unfinished = weakref.ref(keywords), True
+    for adapt in step_adapters:
+        args = adapt(optimizer, args, keywords)
     return args, keywords
 
 

@@ -1,5 +1,6 @@
 """`load`: every rank checks all that it will read, and only when all have succeeded does anything change."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from shardmesh.deferred.models import allocate, fill_all, listed, plain_name, te
 from shardmesh.deferred.ranks import alone, everyone, holders
 from shardmesh.deferred.sources import Source
 from shardmesh.errors import CheckpointError, CheckpointNotFoundError, CommunicationError
+from shardmesh.quantised.layers import in_parts
 from shardmesh.tensor import DTensor, histories_of
 
 _ATTEMPTS = 5
@@ -44,10 +46,12 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers = None, *, grou
     team, job = holders(tensors, group, alone), holders(tensors, group, everyone)
     finish_saving()
     for attempts_left in reversed(range(_ATTEMPTS)):
-        with Files() as files:
+        with Files() as files, contextlib.ExitStack() as stack:
             loading = _Loading(folder, model, optimizers, job, files)
             try:
                 loading.open(team)
+                if loading.has_quantised_parts():
+                    stack.enter_context(in_parts(model))
                 with raising_together(team, "load: check"):
                     loading.check(team)
             except CheckpointError:
@@ -96,6 +100,11 @@ class _Loading:
         except CheckpointNotFoundError:
             return None
         return self._manifest.checksum
+
+    def has_quantised_parts(self) -> bool:
+        """Whether the saved model had quantised weights in parts, which a plain one has only if taken apart."""
+        assert self._manifest is not None
+        return any(name.endswith("_codes") for name in self._manifest.weights(0))
 
     def is_replaced(self) -> bool:
         return self._manifest is not None and self._manifest.checksum != self._read_manifest()

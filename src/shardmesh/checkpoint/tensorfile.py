@@ -50,9 +50,9 @@ def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def header(specs: Iterable[Spec]) -> bytes:
+def header(specs: Iterable[Spec], metadata: dict[str, str] | None = None) -> bytes:
     """The start of a file that holds these tensors in this order. A dtype that safetensors lacks is stored as bytes."""
-    table: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    table: dict[str, dict] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name, dtype, shape in specs:
         start, end = end, end + math.prod(shape) * dtype.itemsize

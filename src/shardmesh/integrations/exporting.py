@@ -27,6 +27,7 @@ from shardmesh.deferred.sources import Held, Source, whole_box
 from shardmesh.errors import CheckpointError, CommunicationError
 from shardmesh.integrations import hub_files
 from shardmesh.integrations.hub_files import Contents, Tensors
+from shardmesh.integrations.quantised_saving import as_stored, quantise_as_saved
 from shardmesh.tensor import DTensor, histories_of
 
 _SIMPLE_INITIALISATION: dict[str, Any] = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
@@ -162,15 +163,16 @@ def _plan(model: Any, options: _Options) -> Contents:
     with conversion.opened(), torch.no_grad():
         if _is_peft(model) or (_is_pretrained(model) and getattr(model, "peft_config", None)):
             return _adapters(model, lazy, options)
+        lazy, metadata = as_stored(model, lazy)
         if not _is_pretrained(model):
-            return Contents(hub_files.split(_sources(lazy), options.max_shard_size), lambda folder: None)
+            return Contents(hub_files.split(_sources(lazy), options.max_shard_size), lambda folder: None, "", metadata)
         from transformers.core_model_loading import revert_weight_conversion
 
         left_out = _not_saved(model, own, lazy)
         lazy = {name: x for name, x in lazy.items() if name not in left_out}
         original = revert_weight_conversion(model, lazy) if options.save_original_format else lazy
     files = hub_files.split(_sources(original), options.max_shard_size)
-    return Contents(files, lambda folder: _save_configs(model, folder))
+    return Contents(files, lambda folder: _save_configs(model, folder), metadata=metadata)
 
 
 def _warn_of(skipped: set[str]) -> None:
@@ -246,7 +248,8 @@ def export_checkpoint(checkpoint: PathLike, path: PathLike, max_shard_size: floa
             source.verify([whole_box(source.shape)], scratch)
         conversion = Conversion()
         try:
-            model = _rebuild(manifest.description)
+            if model := _rebuild(manifest.description):
+                quantise_as_saved(model, saved)
         except ModuleNotFoundError:
             raise
         except Exception as error:  # Another release of transformers may refuse the config, but the weights are good.

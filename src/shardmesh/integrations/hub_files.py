@@ -44,6 +44,8 @@ class Contents:
     """Writes the other files into the folder that it is given."""
     base_model: str = ""
     """For adapters, the name or folder of the model that they adapt."""
+    metadata: dict[str, str] | None = None
+    """More entries for the header of each safetensors file."""
 
 
 def split(tensors: Tensors, max_bytes: float) -> dict[str, Tensors]:
@@ -78,7 +80,8 @@ def write(folder: Path, contents: Contents, group: Group) -> None:
     def begin(path: Path, tensors: Tensors) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         writers.append(current.enter_context(Writer(path)))
-        writers[-1].write(header((name, source.dtype, source.shape) for name, source in tensors.items()))
+        specs = [(name, source.dtype, source.shape) for name, source in tensors.items()]
+        writers[-1].write(header(specs, contents.metadata))
 
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as current:
         step(lambda: stack.enter_context(_staged(folder, group.config.timeout / 2)))

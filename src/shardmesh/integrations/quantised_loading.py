@@ -36,9 +36,8 @@ def quantising_lazily(model: Any, load_config: Any, conversion: Conversion) -> I
         quantizer.get_quantize_ops = lambda: note
         stack.callback(delattr, quantizer, "get_quantize_ops")
         for converter in load_config.weight_mapping or ():
-            operations = getattr(converter, "operations", [])
-            if any(getattr(operation, "hf_quantizer", None) is quantizer for operation in operations):
-                stack.callback(setattr, converter, "operations", operations)
+            if reads_quantised(converter):
+                stack.callback(setattr, converter, "operations", converter.operations)
                 converter.operations = [note]
         yield
 
@@ -51,12 +50,17 @@ def quantising_lazily(model: Any, load_config: Any, conversion: Conversion) -> I
             weight = tensors["weight"]
             if not issubclass(getattr(layer, "source_cls", nn.Linear), nn.Linear):  # GPT-2's Conv1D
                 weight = weight.T
-            format = _format(settings, weight)
+            format = format_for(settings, weight)
             whole = source_of(weight) or Held(weight)
             parts = {key: conversion.tensor(_Part(quantiser, format, whole, key)) for key in format.empty_parts()}
         install(layer, format, parts)
         for initialised in (layer, layer.weight, *layer.weight.parts.values()):
             initialised._is_hf_initialized = True
+
+
+def reads_quantised(converter: object) -> bool:
+    """Whether this step of transformers' loading makes a library's weight from the tensors in a file."""
+    return any(hasattr(operation, "hf_quantizer") for operation in getattr(converter, "operations", ()))
 
 
 def _check_supported(settings: Any) -> None:
@@ -77,7 +81,7 @@ def _check_supported(settings: Any) -> None:
         )
 
 
-def _format(settings: Any, weight: Tensor) -> Format:
+def format_for(settings: Any, weight: Tensor) -> Format:
     """The format that these settings give to a weight."""
     rows, columns = weight.shape
     if settings.quant_method == "torchao":

@@ -19,7 +19,7 @@ from shardmesh.parallel.fsdp.sharding import Sharding
 from shardmesh.parallel.fsdp.units import find_blocks
 from shardmesh.parallel.planning import complete, make_plan
 from shardmesh.parallel.tp.apply import split_model
-from shardmesh.quantised import put_together, take_apart
+from shardmesh.quantised import put_together, taking_apart
 from shardmesh.tensor import DTensor
 
 M = TypeVar("M", bound=nn.Module)
@@ -54,16 +54,15 @@ def shard(
         raise TypeError(f"sm.shard's third argument is an sm.FSDPConfig, not {type(config).__name__}.")
     config, mesh = config or FSDPConfig(), as_mesh(mesh)
     sizes = dict(zip(mesh.names, mesh.shape))
-    with contextlib.ExitStack() as on_error:
+    with contextlib.ExitStack() as stack:
         with raising_together(mesh.group(), "shard"):
             if any(Entry.of(module) is not None and "sharding_plan" in vars(module) for module in model.modules()):
                 raise ValueError(f"This {type(model).__name__} is sharded already. Call sm.unshard(model) first.")
-            on_error.callback(put_together, take_apart(model))
+            stack.enter_context(taking_apart(model))
             check_model(model)
             plan = make_plan(model, sizes, config, tp_plan, dict(zip(mesh.names, mesh.coords)))
         facts = {name: f"{entry.dtype}{list(entry.shape)}, {entry.stored}" for name, entry in plan.items()}
         require_same_model(mesh.group(), "shard", {"the mesh": str(plan.mesh), **facts})
-        on_error.pop_all()
 
     whole = mesh if complete(sizes, config) == sizes else DeviceMesh(plan.mesh, mesh.group())
     if plan.tensor_parallel is not None:

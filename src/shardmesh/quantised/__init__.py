@@ -5,7 +5,8 @@ A library keeps a weight's scales in attributes, or inside a tensor subclass, wh
 `put_together` gives the library its weight back. A library is imported only when a model uses it.
 """
 
-from shardmesh.quantised.layers import put_together, take_apart
+from shardmesh.quantised import optimizers  # noqa: F401  It hooks itself into optimizers' steps.
+from shardmesh.quantised.layers import put_together, taking_apart
 from shardmesh.quantised.weight import QuantisedWeight
 
-__all__ = ["QuantisedWeight", "put_together", "take_apart"]
+__all__ = ["QuantisedWeight", "put_together", "taking_apart"]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from shardmesh._forward import StandIn
 from shardmesh._torch.autograd import own_parameters
-from shardmesh._torch.tensor import hide_from_compiler
+from shardmesh._torch.tensor import hide_from_compiler, swap
 from shardmesh.quantised.eight_bit import LLMInt8, TorchaoInt8
-from shardmesh.quantised.format import Format, Parts
+from shardmesh.quantised.format import CODES, Format, Parts
 from shardmesh.quantised.four_bit import FourBit
 from shardmesh.quantised.weight import QuantisedWeight
 from shardmesh.tensor import DTensor
@@ -42,7 +42,10 @@ def take_apart(model: nn.Module) -> nn.ModuleList:
         if isinstance(layer, nn.Linear) and has_own_weight and (found := _read(name, layer)):
             weights[layer] = found
     for layer, (format, parts) in weights.items():
-        install(layer, format, parts)
+        original = layer.weight
+        format.release(layer)
+        weight = install(layer, format, parts)
+        _keep_identity(layer, weight.parameter_names[CODES], original)
     return nn.ModuleList(weights)
 
 
@@ -57,7 +60,19 @@ def put_together(model: nn.Module) -> None:
         for name in ("weight", *weight.parameter_names.values()):
             delattr(layer, name)
         weight.format.restore(layer, {name: x.detach() for name, x in parts.items()})
+        _keep_identity(layer, "weight", parts[CODES])
         _register_last(layer, "bias")
+
+
+@contextlib.contextmanager
+def taking_apart(model: nn.Module) -> Iterator[None]:
+    """Takes the model's weights apart for good, unless the block fails."""
+    layers = take_apart(model)
+    try:
+        yield
+    except BaseException:
+        put_together(layers)
+        raise
 
 
 @contextlib.contextmanager
@@ -76,16 +91,24 @@ def weights_in_parts(model: nn.Module) -> dict[str, QuantisedWeight]:
     return {name: weight for name, weight in weights if type(weight) is QuantisedWeight}
 
 
-def install(layer: nn.Linear, format: Format, parts: Parts) -> None:
+def install(layer: nn.Linear, format: Format, parts: Parts) -> QuantisedWeight:
     """Gives the layer these parts in place of its weight."""
     del layer.weight
-    format.release(layer)
     weight = vars(layer)["weight"] = QuantisedWeight.make(format, layer)
     for part, name in weight.parameter_names.items():
         layer.register_parameter(name, nn.Parameter(parts[part], requires_grad=False))
     _register_last(layer, "bias")
     if "forward" not in vars(layer) and _has_library_forward(layer):
         QuantisedForward(layer)
+    return weight
+
+
+def _keep_identity(layer: nn.Linear, name: str, original: Tensor) -> None:
+    """Makes `original` this parameter of the layer. An optimizer that holds it stays valid, and keeps no old copy."""
+    table = own_parameters(layer)
+    new, table[name] = table[name], original
+    swap(original, new)
+    original.__dict__, new.__dict__ = new.__dict__, original.__dict__
 
 
 def _register_last(layer: nn.Linear, name: str) -> None:

@@ -16,6 +16,7 @@ from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.copies import Memo, reduced
 from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.sharding import Sharding
+from shardmesh.quantised.layers import put_together, taking_apart
 
 
 class FSDP(nn.Module):
@@ -47,7 +48,8 @@ class FSDP(nn.Module):
                 f"FSDP takes a mesh of one axis, or of two (replicate, then shard), but got {mesh}. "
                 'Pass the data-parallel axes alone, as in mesh["dp"], or give the whole mesh to sm.shard.'
             )
-        sharding = Sharding(model, config or FSDPConfig(), mesh)
+        with taking_apart(model):
+            sharding = Sharding(model, config or FSDPConfig(), mesh)
         sharding.equalise_buffers()
         self._wrap(sharding)
 
@@ -80,6 +82,7 @@ class FSDP(nn.Module):
         """Makes `module` an ordinary model again, with whole weights and gradients. Every rank calls it."""
         if self._sharding is not None:
             self._sharding.close()
+            put_together(self.module)
             vars(self)["_sharding"] = None
 
     def __enter__(self) -> "FSDP":

@@ -19,6 +19,7 @@ from shardmesh.parallel.tp import adapters, forwards, quantised
 from shardmesh.parallel.tp.context import TensorParallel, as_mesh
 from shardmesh.parallel.tp.outputs import Generate, ModelForward
 from shardmesh.parallel.tp.plan import KINDS, Kind, TensorParallelPlan
+from shardmesh.quantised.layers import taking_apart
 from shardmesh.tensor import become, distribute, histories_of, unbecome
 
 M = TypeVar("M", bound=nn.Module)
@@ -38,7 +39,8 @@ def parallelize(
             carried out becomes `model.tensor_parallel_plan`.
     """
     mesh = as_mesh(mesh)
-    split_model(model, mesh, TensorParallelPlan(model, mesh.size, plan))
+    with taking_apart(model):
+        split_model(model, mesh, TensorParallelPlan(model, mesh.size, plan))
     return model
 
 

@@ -98,6 +98,34 @@ def test_a_weight_can_be_read_and_not_written(ranks, mesh):
     assert_all_close(ranks(run, size_of(mesh)), ReadsWeights()(x))
 
 
+def test_parallelize_and_fsdp_as_single_steps(ranks):
+    def run(world):
+        mesh, model = sm.DeviceMesh(MESHES["dp-tp"]), ReadsWeights()
+        with sm.FSDP(sm.parallelize(model, mesh["tp"]), mesh=mesh["dp"]) as wrapper:
+            assert model.up.weight_int8_codes.mesh.size == 4
+            result = wrapper(x).detach()
+        with sm.FSDP(other := ReadsWeights()):
+            assert isinstance(other.up.weight_int8_codes, sm.DTensor)
+        return [result, other(x).detach(), sm.unshard(model)(x).detach()]
+
+    x = torch.randn(3, 6)
+    assert_all_close(ranks(run, 4), [ReadsWeights()(x)] * 3)
+
+
+@pytest.mark.parametrize("inputs", [3, 64, 192])
+def test_layers_of_which_some_ranks_hold_nothing(ranks, inputs):
+    def run(world=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(bnb.nn.LinearNF4(inputs, 2), nn.Tanh(), bnb.nn.LinearNF4(2, 64)).to("cpu")
+        if world:
+            sm.shard(model, {"tp": 3}, tp_plan={"0": "colwise", "2": "rowwise"})
+        x = torch.linspace(-1, 1, 4 * inputs).view(4, inputs).requires_grad_()
+        (y := model(x)).square().sum().backward()
+        return y.detach(), x.grad
+
+    assert_all_close(ranks(run, 3), run())
+
+
 def test_one_weight_is_whole_at_a_time(ranks, folders, monkeypatch):
     wholes, own = [], FourBit.quantise
 

@@ -30,7 +30,7 @@ class QuantisedForward(StandIn):
         parts, region, layout = weight.held()
         if layout is not None:
             return nn.functional.linear(x, weight.dequantised().to(x.dtype), bias)
-        return weight.multiply(x.full_tensor() if isinstance(x, DTensor) else x, parts, region, bias)
+        return weight.product(x.full_tensor() if isinstance(x, DTensor) else x, parts, region, bias)
 
 
 def take_apart(model: nn.Module) -> nn.ModuleList:

@@ -79,7 +79,7 @@ class QuantisedWeight(Tensor):
         region = Region(tuple(layout.spans(0)), tuple(layout.spans(1)), isinstance(parts[SCALES], DTensor))
         return {name: local_of(x) for name, x in parts.items()}, region, layout
 
-    def multiply(self, x: Tensor, parts: Parts, region: Region, bias: Tensor | None = None) -> Tensor:
+    def product(self, x: Tensor, parts: Parts, region: Region, bias: Tensor | None = None) -> Tensor:
         """`F.linear` with a region of the weight. Backward dequantises it again, and so only the parts are kept."""
         cast = x.to(self.format.compute_dtype(self.layer, x))
         y = _Product.apply(cast, self, region, *parts.values())

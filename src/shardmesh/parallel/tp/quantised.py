@@ -53,7 +53,7 @@ class QuantisedColumn(Column):
         self.check.note_input(self.name, x)
         parts, region, layout = weight.held()
         self.prepare(x.shape, _split_of_last(layout, x))
-        y = wrap(weight.multiply(self._shared(x), parts, region, None if bias is None else local_of(bias)), self.result)
+        y = wrap(weight.product(self._shared(x), parts, region, None if bias is None else local_of(bias)), self.result)
         return self.handed_out(self.whole(y)) if self.gather else y
 
 
@@ -68,7 +68,7 @@ class QuantisedRow(Row):
         self.check.note_input(self.name, x)
         parts, region, layout = weight.held()
         self.prepare(x.shape, _split_of_last(layout, x))
-        y = self.reduce(weight.multiply(shard_as(x, self.source, self.name), parts, region), self.name)
+        y = self.reduce(weight.product(shard_as(x, self.source, self.name), parts, region), self.name)
         if self.result is not None:
             y = wrap(y, self.result)
         return self.handed_out(y if bias is None else y + bias.to(y.dtype))

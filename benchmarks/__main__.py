@@ -19,6 +19,10 @@ RUNS = {
     "training-1024": "training --tokens 1024 --rounds 7 --warmup 1 --contenders compute ddp fsdp2-keep shardmesh "
     "shardmesh-same-kernels",
     "training-memory": "training --model smollm2 --memory --contenders fsdp2 shardmesh gloo",
+    "fine-tuning": "fine_tuning",
+    "fine-tuning-smollm2": "fine_tuning --model smollm2",
+    "fine-tuning-learning": "fine_tuning --learn",
+    "large-file": "large_file --megabytes 100",
     "tensor-parallel": "tensor_parallel",
     "dtensor": "dtensor",
     "collectives": "collectives",

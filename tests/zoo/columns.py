@@ -172,6 +172,7 @@ COLUMNS = {
     "fsdp": Column(train, {"dp": 2}),
     "tp": Column(train, {"tp": 2}),
     "cp": Column(train, {"cp": 2}),
+    "ep": Column(train, {"ep": 2}),
     "load": Column(load, {"dp": 2, "tp": 2}),
     "export": Column(export, {"dp": 2, "tp": 2}),
     "generate": Column(generate, {"dp": 2, "tp": 2}),

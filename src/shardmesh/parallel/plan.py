@@ -21,7 +21,7 @@ class ParameterSharding:
     """How one parameter lies on the mesh. An axis that is not named holds copies.
 
     Attributes:
-        stored: Its placement on each axis between steps, in the order in which the axes cut it.
+        stored: Its placement on each axis between steps. Axes of one depth cut it in this order.
         computed: Its placement while its module runs.
         gradient_axes: The axes over which its gradient is summed, to be divided by `divisor`.
         note: Why it stays whole, if it cannot be sharded.
@@ -101,10 +101,9 @@ class ShardingPlan(Mapping[str, ParameterSharding]):
 def local_shape(
     shape: tuple[int, ...], placements: Mapping[str, Placement], mesh: Mapping[str, int], coords: Mapping[str, int]
 ) -> tuple[int, ...]:
-    """What is left of `shape` at `coords`, once the axes have cut it in the order of `placements`."""
+    """What is left of `shape` at `coords`, once the axes have cut it by depth, and then in the order given."""
     lengths = list(shape)
-    for axis, placement in placements.items():
-        if isinstance(placement, Shard):
-            cut = placement.cut(lengths[placement.dim], mesh[axis])
-            lengths[placement.dim] = sum(segment[coords.get(axis, 0)] for segment in cut)
+    shards = [(axis, placement) for axis, placement in placements.items() if isinstance(placement, Shard)]
+    for axis, shard in sorted(shards, key=lambda pair: pair[1].depth):
+        lengths[shard.dim] = sum(segment[coords.get(axis, 0)] for segment in shard.cut(lengths[shard.dim], mesh[axis]))
     return tuple(lengths)

@@ -6,6 +6,7 @@ from torch import nn
 
 from shardmesh.layout import Placement
 from shardmesh.layout.mesh import SAME_BATCH_AXES
+from shardmesh.parallel.experts.plan import plan_experts
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.units import find_units
@@ -13,7 +14,7 @@ from shardmesh.parallel.plan import ParameterSharding, ShardingPlan, local_shape
 from shardmesh.parallel.subclasses import why_whole
 from shardmesh.parallel.tp.plan import TensorParallelPlan
 
-_NOT_BUILT = {"ep": "expert", "pp": "pipeline"}
+_NOT_BUILT = {"pp": "pipeline"}
 
 
 def make_plan(
@@ -46,7 +47,11 @@ def make_plan(
         fsdp_axes = {axis: size for axis, size in mesh.items() if axis in (*data_axes, *context)}
         shard_axes = tuple(axis for axis in mesh if axis in (*_sharding_axes(data_axes), *context))
         shapes = {name: local_shape(p.shape, computed[name], mesh, coords or {}) for name, p in parameters.items()}
-        fsdp = FSDPPlan(find_units(model, config), config, fsdp_axes, shard_axes, shapes)
+        experts = plan_experts(model, mesh, shapes) if mesh.get("ep", 1) > 1 else {}
+        units = find_units(model, config, experts)
+        fsdp = FSDPPlan(units, config, fsdp_axes, shard_axes, shapes, experts)
+        for name in (name for name, entry in fsdp.items() if entry.stays):
+            computed[name]["ep"] = fsdp[name].placements["ep"]
     entries = {
         name: ParameterSharding(
             name=name,
@@ -78,7 +83,7 @@ def complete(mesh: Mapping[str, int], config: FSDPConfig) -> dict[str, int]:
 
 def _sharding_axes(data_axes: Mapping[str, int]) -> tuple[str, ...]:
     """Those that split the stored weights. The other data axes keep copies."""
-    named = [axis for axis in data_axes if axis != "replica"]
+    named = [axis for axis in data_axes if axis not in ("replica", "ep")]
     if len(named) > 2:
         named = [axis for axis in named if data_axes[axis] > 1] or named[-1:]
     if len(named) > 2:
@@ -86,4 +91,4 @@ def _sharding_axes(data_axes: Mapping[str, int]) -> tuple[str, ...]:
             f"The axes {named} are all data-parallel, and at most two can be: the first keeps copies, and the second "
             'shards. Merge them, or give each its meaning, such as "tp" or "replica".'
         )
-    return (named[-1],)
+    return tuple(axis for axis in data_axes if axis in (*named[-1:], "ep"))

@@ -29,6 +29,8 @@ class Bucket:
     They lie on the same axes, and their gradients have the same divisor.
     """
 
+    is_stationary = False  # See stationary.py.
+
     def __init__(self, index: int, weights: list[Weight], reduce_dtype: torch.dtype | None) -> None:
         self.index = index
         self.weights = weights
@@ -73,16 +75,19 @@ class Bucket:
 
     def gather(self, out: Mapping[Weight, Tensor] | None = None) -> list[Tensor]:
         """The whole weights, in the dtype and on the device of the computation. `out` is from `reserve`."""
+        return self.gather_some(self.weights, out)
+
+    def gather_some(self, weights: list[Weight], out: Mapping[Weight, Tensor] | None = None) -> list[Tensor]:
         wholes: dict[Weight, Tensor] = {}
-        if remote := [weight for weight in self.weights if weight.whole is None]:
+        if remote := [weight for weight in weights if weight.whole is None]:
             parts = [weight.for_compute(weight.local.detach()) for weight in remote]
             sizes = [weight.plan.rows for weight in remote]
             targets = [out[weight] for weight in remote] if out else None
             wholes.update(zip(remote, self._groups.shards.all_gather(parts, 0, targets, sizes=sizes, label=self.label)))
-        for weight in self.weights:
+        for weight in weights:
             if weight not in wholes:
                 wholes[weight] = out[weight].copy_(weight.read()) if out and weight in out else weight.read()
-        return [wholes[weight] for weight in self.weights]
+        return [wholes[weight] for weight in weights]
 
     def gather_master(self, weight: Weight) -> Tensor:
         part = weight.local.detach().to(weight.device)

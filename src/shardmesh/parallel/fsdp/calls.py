@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from shardmesh._forward import StandIn
 from shardmesh._torch.autograd import in_transform, own_parameters
@@ -17,8 +18,10 @@ from shardmesh.parallel.fsdp.copies import Memo, refuse
 from shardmesh.parallel.fsdp.gathered import written_in_forward
 from shardmesh.parallel.fsdp.recompute import recomputed
 from shardmesh.parallel.fsdp.schedule import Schedule
+from shardmesh.parallel.fsdp.stationary import StationaryBucket
 from shardmesh.parallel.fsdp.units import Unit
 from shardmesh.parallel.fsdp.weights import Weight
+from shardmesh.parallel.stationary import Stationary
 
 
 class Liftable(StandIn):
@@ -128,3 +131,41 @@ class UnitForward(PassPoint):
         finally:
             for table, attribute, weight, _ in lent:
                 table[attribute] = weight.parameter
+
+
+class StationaryForward(UnitForward):
+    """Leaves a stationary module's calls to its service, whose `Host` it is. The rest are lent whole weights."""
+
+    def __init__(
+        self,
+        unit: Unit,
+        entry: Entry,
+        schedule: Schedule,
+        weight_of: Mapping[int, Weight],
+        recompute: bool,
+        plan: Stationary,
+    ) -> None:
+        super().__init__(unit, entry, schedule, weight_of, recompute)
+        (bucket,) = self._sites
+        assert isinstance(bucket, StationaryBucket)
+        self._bucket = bucket
+        self.parameters: Mapping[str, Tensor] = {name: weight.parameter for weight, name in bucket.name_of.items()}
+        bucket.service = plan.service(unit.module, bucket.axis, self)
+
+    def forward(self, job: object) -> list[Tensor]:
+        return self._schedule.compute(self._bucket, job)
+
+    def backward(self, job: object, accumulators: Mapping[str, Node]) -> list[Tensor]:
+        nodes = {weight: accumulators[name] for weight, name in self._bucket.name_of.items() if name in accumulators}
+        return self._schedule.differentiate(self._bucket, job, nodes)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._served(args, kwargs)
+        return super()._run(*args, **kwargs) if result is None else result
+
+    @hide_from_compiler
+    def _served(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Other ranks know nothing of a tensor that has been put in a parameter's place here."""
+        if all(table.get(attribute) is weight.parameter for table, attribute, weight in self._sites[self._bucket]):
+            return self._bucket.service.call(args, kwargs)
+        return None

@@ -21,7 +21,7 @@ from shardmesh._torch.autograd import has_gradient_hooks, will_accumulate
 from shardmesh.comm import Handle
 from shardmesh.parallel.fsdp.buckets import Bucket
 from shardmesh.parallel.fsdp.offload import Offload
-from shardmesh.parallel.fsdp.rounds import Phase, Rounds, Served
+from shardmesh.parallel.fsdp.rounds import Phase, Request, Rounds, Served
 from shardmesh.parallel.fsdp.weights import Weight
 
 # How many reductions a rank may run ahead of the slowest. More would hide more jitter, and hold more whole gradients.
@@ -66,6 +66,12 @@ class Gradients:
             for weight, held in self._take_held(bucket).items():
                 gradients[weight] = held.add_(gradients[weight]) if weight in gradients else held
             self._post(phase, bucket, gradients)
+
+    def differentiate(self, phase: Phase, bucket: Bucket, job: object, wanted: set[Weight]) -> list[Tensor]:
+        """The backward of a stationary module. Its gradients are never held, since no rank ever has them whole."""
+        answer = self._rounds.ask(phase, Request.DIFFERENTIATE, bucket, job, wanted)
+        self._collect(everything=False)
+        return answer
 
     def hold(self, weight: Weight, gradient: Tensor) -> None:
         if weight in self._held:

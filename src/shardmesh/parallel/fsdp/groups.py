@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from shardmesh.comm import Group
 from shardmesh.layout import DeviceMesh
 
@@ -17,13 +19,15 @@ class Groups:
 
     @classmethod
     def over(cls, mesh: DeviceMesh, shard_axes: tuple[str, ...]) -> "Groups":
-        """The axes of `mesh` outside `shard_axes` keep copies."""
+        """The axes of `mesh` outside `shard_axes` keep copies. Those in it cut the rows in its order."""
         everyone = mesh.group().duplicate("fsdp")
         copy_axes = [axis for axis, size in zip(mesh.names, mesh.shape) if axis not in shard_axes and size > 1]
-        if not copy_axes:
+        grid = mesh[tuple(axis for axis in mesh.names if axis in shard_axes)]
+        order = np.arange(grid.size).reshape(grid.shape).transpose(list(map(grid.names.index, shard_axes))).ravel()
+        if not copy_axes and grid.names == shard_axes:
             return cls(everyone, everyone, None)
-        shards = mesh.group(*shard_axes).duplicate("fsdp shards")
-        return cls(everyone, shards, mesh.group(*copy_axes).duplicate("fsdp replicas"))
+        shards = grid.group().subgroup(order, name="fsdp shards")
+        return cls(everyone, shards, mesh.group(*copy_axes).duplicate("fsdp replicas") if copy_axes else None)
 
     @cached_property
     def settled(self) -> "Groups":

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from shardmesh._display import plain_text
 from shardmesh.layout import Placement, Replicate, Shard
 from shardmesh.parallel.fsdp.config import FSDPConfig, ShardingStrategy, matches
 from shardmesh.parallel.fsdp.units import Site, Unit, unmatched
+from shardmesh.parallel.stationary import Stationary
 from shardmesh.parallel.subclasses import why_whole
 from shardmesh.tensor import local_of
 
@@ -30,7 +31,8 @@ class ParameterPlan:
     tensor-parallel shard. It is `None` where every rank keeps a copy. `placements` says the same by axis.
 
     The gradient is summed over the axes of `placements`, and divided by `divisor`. Those in `shard_axes` split the
-    rows, and the others keep copies. A `note` says why FSDP leaves the parameter as it is.
+    rows, in that order, and the others keep copies. A weight that `stays` is not gathered over the first of them when
+    its module runs. A `note` says why FSDP leaves the parameter as it is.
     """
 
     name: str
@@ -47,6 +49,7 @@ class ParameterPlan:
     shard_axes: tuple[str, ...]
     divisor: int
     note: str
+    stays: bool
 
     @property
     def offsets(self) -> tuple[int, ...]:
@@ -65,12 +68,14 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
         mesh: Mapping[str, int],
         shard_axes: tuple[str, ...],
         shapes: Mapping[str, Sequence[int]] | None = None,
+        stationary: Mapping[str, Stationary] | None = None,
     ) -> None:
         """`mesh` has the sizes of FSDP's axes, of which those outside `shard_axes` keep copies.
 
         `shapes` stands in for the parameters' tensor-parallel shards, where the model has not been split.
+        `stationary` has the units whose weights stay on their ranks.
         """
-        self.mesh, self.shard_axes = dict(mesh), shard_axes
+        self.mesh, self.shard_axes, self.stationary = dict(mesh), shard_axes, dict(stationary or {})
         grid = [mesh[axis] for axis in shard_axes]
         ranks = math.prod(grid)
         homes: dict[int, list[tuple[Unit, Site]]] = {}
@@ -83,9 +88,11 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
         kept = [any(site.always_gathered for _, site in places) for places in homes.values()]
         sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
         strategies = _strategies(names, config)
+        copied = {layer for layer, strategy in zip(layers, strategies) if strategy is ShardingStrategy.REPLICATE}
+        strategies = [ShardingStrategy.FULL if key in self.stationary else its for key, its in zip(layers, strategies)]
         layerwise = [strategy is ShardingStrategy.LAYERWISE for strategy in strategies]
         owner_of = _balance(_totals(itertools.compress(zip(layers, sizes), layerwise)), ranks)
-        bucket_of = _buckets(_totals(zip(zip(layers, kept), sizes)), config.bucket_mb * 2**20)
+        bucket_of = _buckets(_totals(zip(zip(layers, kept), sizes)), config.bucket_mb * 2**20, self.stationary)
 
         self.ranks = ranks
         self._entries: dict[str, ParameterPlan] = {}
@@ -96,14 +103,19 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
             shape = shapes[name] if shapes else local.shape
             rows: tuple[int, ...] | None
             splits: list[Placement] = [Shard(0)] * len(grid)
-            if not shape or note or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
+            axes, share = shard_axes, None
+            if (staying := self.stationary.get(layer)) is not None:
+                others = () if layer in copied else tuple(axis for axis in shard_axes if axis != staying.axis)
+                axes, share = (staying.axis, *others), staying.shards.get(name.removeprefix(f"{layer}."))
+                rows, splits = _shares_first(shape[0], share or Shard(0), [mesh[axis] for axis in axes])
+            elif not shape or note or strategy is ShardingStrategy.REPLICATE:  # a scalar has no rows to split
                 rows, strategy, splits = None, ShardingStrategy.REPLICATE, [Replicate()] * len(grid)
             elif strategy is ShardingStrategy.LAYERWISE:
                 rows = tuple(shape[0] * (rank == owner_of[layer]) for rank in range(ranks))
                 splits = _one_owner(owner_of[layer], tuple(grid))
             else:
                 rows = _even_rows(shape[0], tuple(grid))
-            owners = _holders(rows, ranks)
+            owners = _holders(rows, len(rows) if rows else ranks)
             if strategy is ShardingStrategy.LAYERWISE:
                 owners = (owner_of[layer],)
             self._entries[name] = ParameterPlan(
@@ -117,10 +129,11 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
                 owners=owners,
                 always_gathered=keep,
                 bucket=bucket_of[layer, keep],
-                placements={**dict.fromkeys(mesh, Replicate()), **dict(zip(shard_axes, splits))},
-                shard_axes=shard_axes,
+                placements={**dict.fromkeys(mesh, Replicate()), **dict(zip(axes, splits))},
+                shard_axes=axes,
                 divisor=math.prod(mesh.values()),
                 note=note,
+                stays=share is not None,
             )
 
     def __getitem__(self, name: str) -> ParameterPlan:
@@ -179,6 +192,12 @@ def _holders(rows: tuple[int, ...] | None, ranks: int) -> tuple[int, ...]:
     return tuple(rank for rank in range(ranks) if rows is None or rows[rank])
 
 
+def _shares_first(length: int, share: Shard, grid: list[int]) -> tuple[tuple[int, ...], list[Placement]]:
+    """Each rank's rows and each axis's placement, where the first axis cuts as `share` says and the rest evenly."""
+    rows = tuple(part for stretch in share.cut(length, grid[0])[0] for part in _even_rows(stretch, tuple(grid[1:])))
+    return rows, [share, *[Shard(0, depth=1)] * (len(grid) - 1)]
+
+
 def _one_owner(owner: int, grid: tuple[int, ...]) -> list[Placement]:
     coords = np.unravel_index(owner, grid)
     return [Shard(0, [int(at == index) for at in range(size)]) for index, size in zip(coords, grid)]
@@ -201,12 +220,15 @@ def _balance(layers: Counter[str], ranks: int) -> dict[str, int]:
     return owners
 
 
-def _buckets(layers: Counter[tuple[str, bool]], limit: float) -> dict[tuple[str, bool], int]:
+def _buckets(layers: Counter[tuple[str, bool]], limit: float, alone: Container[str]) -> dict[tuple[str, bool], int]:
     """Packs neighbouring layers together. Always-gathered parameters live longer, so they fill buckets of their own."""
     numbers = itertools.count()
     filling: dict[bool, tuple[int, int]] = {}
     buckets = {}
     for (layer, keep), size in layers.items():
+        if layer in alone:
+            buckets[layer, keep] = next(numbers)
+            continue
         if keep not in filling or filling[keep][1] + size > limit:
             filling[keep] = (next(numbers), 0)
         buckets[layer, keep], filled = filling[keep]

@@ -64,8 +64,8 @@ class Residency:
         self._copies: dict[int, Weight] = {}  # by address, the gathered weights that take memory of their own
         self.in_use: Counter[Bucket] = Counter()
         # Prefetching expects the order of the last forward, and for backward its reverse.
-        self._order = {bucket: at for at, bucket in enumerate(buckets)}
-        self._sequence = list(buckets)
+        self._sequence = [bucket for bucket in buckets if not bucket.is_stationary]
+        self._order = {bucket: at for at, bucket in enumerate(self._sequence)}
         self._seen: dict[Bucket, int] = {}
         self.keeps = False  # under `accumulate`, buckets that are not resharded stay from one pass to the next
 

@@ -1,10 +1,10 @@
 """Lets ranks that take different paths agree on which collectives to run.
 
 Note [Rounds]
-Each rank posts a sequence of requests: gather a bucket, reduce a bucket's gradients, and at last "done". Round n
-takes every rank's n-th request, and all ranks serve the union in bucket order. A rank that is done repeats that
-until all are. So the collectives, and with them the order of every sum, follow from the programs and never from
-timing. Rounds run in the group's order beside the caller, who waits only when it needs a result.
+Each rank posts a sequence of requests: gather a bucket, reduce a bucket's gradients, run a stationary module, and at
+last "done". Round n takes every rank's n-th request, and all ranks serve the union in bucket order. A rank that is done
+repeats that until all are. So the collectives, and with them the order of every sum, follow from the programs and never
+from timing. Rounds run in the group's order beside the caller, who waits only when it needs a result.
 
 Agreeing on a round costs an exchange, so a pass that repeats an earlier one does without: see Note [Replay].
 """
@@ -24,6 +24,7 @@ from shardmesh.comm.agreement import extremes
 from shardmesh.errors import RankMismatchError
 from shardmesh.parallel.fsdp.buckets import Bucket, Reduction
 from shardmesh.parallel.fsdp.replay import Collective, Replay, Round
+from shardmesh.parallel.fsdp.stationary import StationaryBucket
 from shardmesh.parallel.fsdp.weights import Weight
 
 
@@ -51,10 +52,12 @@ class Request(enum.IntEnum):
     GATHER = 0
     GATHER_MASTER = 1  # one weight, in its own dtype
     REDUCE = 2
-    DONE = 3
-    FAILED = 4  # done, because of an exception
-    BEGIN = 5  # about to run a forward
-    WRITE = 6  # about to write a weight in forward
+    COMPUTE = 3  # the forward of a stationary bucket's module
+    DIFFERENTIATE = 4  # its backward, with the reduction of its gradients
+    DONE = 5
+    FAILED = 6  # done, because of an exception
+    BEGIN = 7  # about to run a forward
+    WRITE = 8  # about to write a weight in forward
 
 
 class Post(NamedTuple):
@@ -78,7 +81,7 @@ class Alerts(NamedTuple):
 class Served(NamedTuple):
     """What a request left for this rank. It is a tuple so that a handle finds the tensors, and records their stream."""
 
-    wholes: list[Tensor]
+    wholes: list[Tensor]  # or the answer to a job
     reductions: list[Reduction]
     waiting: list[Post]  # if all ranks now wait, their posts; otherwise empty
     alerts: list[bool]
@@ -93,6 +96,7 @@ class _Wish(NamedTuple):
     out: dict[Weight, Tensor] | None = None
     alerts: Alerts = Alerts()
     summary: int = 0
+    job: object = None
 
 
 class Rounds:
@@ -104,7 +108,7 @@ class Rounds:
         self.reductions: deque[Reduction] = deque()  # what finished rounds have brought, for the caller to take
         self._group = group
         self._buckets = buckets
-        self._mask_bytes = (max((len(bucket.weights) for bucket in buckets), default=0) + 7) // 8
+        self._mask_bytes = (max((len(bucket.weights) for bucket in buckets), default=0) + 8) // 8
         self._posted: deque[Handle[Served]] = deque()  # every round, since any may bring parts of others' gradients
         self._draining: Handle[None] | None = None
         # These belong to whichever thread runs the rounds.
@@ -143,6 +147,13 @@ class Rounds:
         """The round takes over `gradients`, and frees them once they are reduced."""
         post = Post(Request.REDUCE, bucket.index, bucket.mask(gradients), self.context)
         return self._post(_Wish(phase, post, gradients), f"reduce {bucket.label}")
+
+    def ask(self, phase: Phase, request: Request, bucket: Bucket, job: object, wanted: set[Weight]) -> list[Tensor]:
+        """Waits for the answer to a job. One more bit than the `wanted` gradients shows that the round was of use."""
+        post = Post(request, bucket.index, bucket.mask(wanted) | 1 << len(bucket.weights), self.context)
+        label = f"{request.name.lower()} {bucket.label}"
+        answer = self.wait(self._post(_Wish(phase, post, {}, job=job), label)).wholes
+        return [answer.pop(0) for _ in range(len(answer))]
 
     def agree_on_write(self, phase: Phase, bucket: Bucket, weight: Weight, checksum: int) -> None:
         """Returns when all ranks are about to give this weight the same value. Otherwise all raise."""
@@ -235,10 +246,13 @@ class Rounds:
                     master = bucket.gather_master(weight)
                     if mine and bucket.mask({weight}) == post.weights:
                         served.wholes.append(master)
+            elif collective.request == Request.REDUCE:
+                reduction = bucket.reduce(bucket.chosen(collective.weights), wish.gradients if mine else {})
             else:
-                gradients = wish.gradients if mine else {}
-                reduction = bucket.reduce(bucket.chosen(collective.weights), gradients)
-                reduction.used.update(reduction.weights if agreed else gradients)
+                answer, reduction = _run_job(bucket, collective, wish.job if mine else None)
+                served.wholes.extend(answer)
+            if reduction is not None:
+                reduction.used.update(reduction.weights if agreed else bucket.chosen(post.weights if mine else 0))
                 served.reductions.append(reduction)
             if not agreed:
                 self._replayed.append((collective, reduction))
@@ -296,6 +310,15 @@ class Rounds:
         elif {Request.BEGIN, Request.DONE} <= requests:
             self._ended_in_error = True
             raise _out_of_step([rank for rank, post in enumerate(posts) if post.request is Request.BEGIN])
+
+
+def _run_job(bucket: Bucket, collective: Collective, job: object) -> tuple[list[Tensor], Reduction | None]:
+    assert isinstance(bucket, StationaryBucket)
+    # This rank may be in inference mode while it differentiates for another.
+    with torch.inference_mode(False), torch.no_grad():
+        if collective.request == Request.COMPUTE:
+            return bucket.compute(job), None
+        return bucket.differentiate(job, bucket.chosen(collective.weights))
 
 
 def _union(posts: list[Post]) -> Round:

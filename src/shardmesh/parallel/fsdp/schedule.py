@@ -9,7 +9,7 @@ others until all are done (see Note [Rounds]); a forward whose weights are all i
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -31,7 +31,7 @@ from shardmesh.parallel.fsdp.gradients import Gradients
 from shardmesh.parallel.fsdp.groups import Groups
 from shardmesh.parallel.fsdp.offload import Offload
 from shardmesh.parallel.fsdp.residency import Fetch, Residency, Resident
-from shardmesh.parallel.fsdp.rounds import Alerts, Phase, Rounds
+from shardmesh.parallel.fsdp.rounds import Alerts, Phase, Request, Rounds
 from shardmesh.parallel.fsdp.shared import SharedWeights
 from shardmesh.parallel.fsdp.storage import Storage
 from shardmesh.parallel.fsdp.unsharded import Unsharded
@@ -81,7 +81,7 @@ class Schedule:
     @property
     def is_remote(self) -> bool:
         """Whether a forward needs the other ranks' help."""
-        return any(bucket.is_remote for bucket in self._buckets)
+        return any(bucket.is_remote or bucket.is_stationary for bucket in self._buckets)
 
     @property
     def is_lending(self) -> bool:
@@ -243,6 +243,17 @@ class Schedule:
         phase = self.join()
         if gradients:
             self._gradients.reduce(phase, self._bucket_of[next(iter(gradients))], gradients)
+
+    def compute(self, bucket: Bucket, job: object) -> list[Tensor]:
+        """Has all ranks run the forward of a stationary bucket's module."""
+        if not torch.is_grad_enabled():
+            self.ran_untracked |= any(weight.local.requires_grad for weight in bucket.weights)
+        return self._rounds.ask(self.join(), Request.COMPUTE, bucket, job, set())
+
+    def differentiate(self, bucket: Bucket, job: object, accumulators: Mapping[Weight, Node]) -> list[Tensor]:
+        """Has them run its backward, which also averages its weights' gradients."""
+        wanted = {weight for weight, node in accumulators.items() if self._gradients.wants(weight, node)}
+        return self._gradients.differentiate(self.join(), bucket, job, wanted)
 
     def settle(self) -> None:
         """Averages the gradients that `no_sync` held back."""

@@ -19,7 +19,7 @@ from shardmesh.parallel.entry import Step, generating_modules
 from shardmesh.parallel.equal import adopt_first, names_that_differ
 from shardmesh.parallel.fsdp.batchnorm import sync_batch_norm
 from shardmesh.parallel.fsdp.buckets import Bucket
-from shardmesh.parallel.fsdp.calls import Liftable, PassPoint, Replaced, UnitForward
+from shardmesh.parallel.fsdp.calls import Liftable, PassPoint, Replaced, StationaryForward, UnitForward
 from shardmesh.parallel.fsdp.checks import check_model, check_ranks_agree, compute_device
 from shardmesh.parallel.fsdp.config import FSDPConfig
 from shardmesh.parallel.fsdp.copies import Memo, reduced
@@ -28,6 +28,7 @@ from shardmesh.parallel.fsdp.owner import ParameterOwner, take_stray_gradient
 from shardmesh.parallel.fsdp.passes import Passes
 from shardmesh.parallel.fsdp.plan import FSDPPlan
 from shardmesh.parallel.fsdp.schedule import Schedule
+from shardmesh.parallel.fsdp.stationary import ShareGroups, StationaryBucket
 from shardmesh.parallel.fsdp.units import Site, Unit, find_units
 from shardmesh.parallel.fsdp.unsharded import Unsharded
 from shardmesh.parallel.fsdp.weights import Weight
@@ -50,7 +51,7 @@ class Sharding:
         """Without a `plan`, the last axis of `mesh` shards."""
         check_model(model, mesh)
         device = compute_device(model, config)
-        units = find_units(model, config)
+        units = find_units(model, config, () if plan is None else plan.stationary)
         self.plan = (
             FSDPPlan(units, config, dict(zip(mesh.names, mesh.shape)), mesh.names[-1:]) if plan is None else plan
         )
@@ -58,7 +59,8 @@ class Sharding:
         self.model, self.mesh, self._config = model, mesh, config
         self._device = device
         self._groups = Groups.over(mesh, self.plan.shard_axes)
-        self._groups_over = {mesh.names: self._groups}  # by their axes
+        self._groups_over = {(mesh.names, self.plan.shard_axes): self._groups}  # by their axes, and those that shard
+        self._share_groups: dict[tuple[str, ...], ShareGroups] = {}
         sites = {site.name: site for unit in units for site in unit.sites}
         whole = {name: sites[name].parameter for name, entry in self.plan.items() if entry.note}
         unsharded = Unsharded(whole, self._groups.everyone)
@@ -72,7 +74,7 @@ class Sharding:
         members: dict[int, list[Weight]] = {}
         for weight in self._weights:
             members.setdefault(weight.plan.bucket, []).append(weight)
-        buckets = [Bucket(at, members[key], config.reduce_dtype) for at, key in enumerate(sorted(members))]
+        buckets = [self._bucket(at, members[key]) for at, key in enumerate(sorted(members))]
         self.schedule = Schedule(buckets, unsharded, self._groups, config, self.entry.replicas)
         self._owner = ParameterOwner(self._weights, self.schedule, self._allocate)
         self.passes = Passes(model, self.schedule, model.parameters(), mesh.size == 1)
@@ -100,11 +102,19 @@ class Sharding:
         plan, config = self.plan[site.name], self._config
         axes = tuple(plan.placements)
         mesh = self.mesh if axes == self.mesh.names else self.mesh[axes]
-        if axes not in self._groups_over:
-            self._groups_over[axes] = Groups.over(mesh, plan.shard_axes)
+        if (key := (axes, plan.shard_axes)) not in self._groups_over:
+            self._groups_over[key] = Groups.over(mesh, plan.shard_axes)
         converts = plan.dtype.is_floating_point and not isinstance(site.module, BatchNorm)
         dtype = config.compute_dtype if converts and config.compute_dtype else plan.dtype
-        return Weight(index, site.parameter, plan, mesh, self._groups_over[axes], dtype)
+        return Weight(index, site.parameter, plan, mesh, self._groups_over[key], dtype)
+
+    def _bucket(self, index: int, weights: list[Weight]) -> Bucket:
+        plan = weights[0].plan
+        if plan.layer not in self.plan.stationary:
+            return Bucket(index, weights, self._config.reduce_dtype)
+        if plan.shard_axes not in self._share_groups:
+            self._share_groups[plan.shard_axes] = ShareGroups.over(self.mesh, plan.shard_axes)
+        return StationaryBucket(index, weights, self._config.reduce_dtype, self._share_groups[plan.shard_axes])
 
     def _entry_points(self, units: list[Unit]) -> list[Liftable]:
         model, entry = self.model, self.entry
@@ -112,9 +122,11 @@ class Sharding:
             units.append(Unit("", model, False))
         blocks = [unit for unit in units if unit.is_block] or [unit for unit in units if unit.module is model]
         recompute = set(blocks if self._config.activation_checkpointing else ())
-        points: list[Liftable] = [
-            UnitForward(unit, entry, self.schedule, self._owner.weight_of, unit in recompute) for unit in units
-        ]
+        points: list[Liftable] = []
+        for unit in units:
+            arguments = (unit, entry, self.schedule, self._owner.weight_of, unit in recompute)
+            staying = self.plan.stationary.get(unit.name)
+            points.append(UnitForward(*arguments) if staying is None else StationaryForward(*arguments, staying))
         for module in model.modules():
             # Reading a parametrized weight calls a list of modules, which is no forward pass.
             if module is not model and not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters()):
@@ -159,7 +171,8 @@ class Sharding:
             twin = copy.deepcopy(weight.parameter, memo)
             shards[id(twin)] = wrap(twin._local.detach(), weight.layout)  # type: ignore[attr-defined]
             weight.unshard(twin, torch.empty(weight.shape, dtype=weight.plan.dtype, device="meta"))
-        plan = FSDPPlan(find_units(model, self._config), self._config, self.plan.mesh, self.plan.shard_axes)
+        units = find_units(model, self._config, self.plan.stationary)
+        plan = FSDPPlan(units, self._config, self.plan.mesh, self.plan.shard_axes, stationary=self.plan.stationary)
         other = Sharding(model, self._config, self.mesh, plan)
         other._allocate(self.schedule.device)
         with other.schedule.shared.writing():
@@ -186,7 +199,7 @@ class Sharding:
             stand_in.remove()
         self.entry.remove(*self._steps)
         self.entry.replicas.set_data_ranks(None)
-        for groups in self._groups_over.values():
+        for groups in (*self._groups_over.values(), *self._share_groups.values()):
             groups.close()
 
     def _copy_model(self, memo: Memo) -> Any:

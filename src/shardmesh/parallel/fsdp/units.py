@@ -1,7 +1,7 @@
 """Divides a model into units: the modules whose parameters are gathered when they are called."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -31,8 +31,11 @@ class Unit:
     sites: list[Site] = field(default_factory=list)
 
 
-def find_units(model: nn.Module, config: FSDPConfig) -> list[Unit]:
-    """The blocks, named by `config.units` or found, and a unit for each other module that holds parameters."""
+def find_units(model: nn.Module, config: FSDPConfig, stationary: Container[str] = ()) -> list[Unit]:
+    """The blocks, named by `config.units` or found, and a unit for each other module that holds parameters.
+
+    Each of the `stationary` modules is one unit, wherever it lies.
+    """
     chosen, kept = selectors(config.units), selectors(config.always_gathered)
     _check_used("units", chosen, model)
     _check_used("always_gathered", tuple(item for item in kept if isinstance(item, str)), model)
@@ -49,12 +52,14 @@ def find_units(model: nn.Module, config: FSDPConfig) -> list[Unit]:
         is_block = module in blocks or _any_matches(candidates, name, module)
         own = {key: value for key, value in own_parameters(module).items() if value is not None}
         unit = inside
-        if is_block or (own and inside is None):
+        is_held = inside is not None and inside.name in stationary
+        if not is_held and (is_block or name in stationary or (own and inside is None)):
             unit = units.setdefault(module, Unit(name, module, is_block))
         for attribute, parameter in own.items():
             assert unit is not None
             path = _join(name, attribute)
-            unit.sites.append(Site(path, module, attribute, parameter, keep or _any_matches(kept, path)))
+            is_kept = (keep or _any_matches(kept, path)) and unit.name not in stationary
+            unit.sites.append(Site(path, module, attribute, parameter, is_kept))
         # The model's own parameters do not pull the rest of the model into their unit.
         below = None if module is model and not is_block else unit
         for child_name, child in module.named_children():

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardmesh.layout import Shard
 from shardmesh.parallel.experts_finding import Form, Mixture
+from shardmesh.parallel.experts_running import by_experts
 from shardmesh.parallel.tp.modules import DOWN
 
 
@@ -22,11 +23,6 @@ def expert_shards(mixture: Mixture, parameters: Mapping[str, Tensor], ranks: int
         is_gate_and_up = weights[name].shape[dim] == 2 * min(lengths)
         shards[name] = Shard(dim, segments=(1, 1) if is_gate_and_up else None)
     return shards
-
-
-def by_experts(length: int, count: int, ranks: int) -> Shard:
-    """The split of a dimension 0 of this length that leaves each of `count` experts whole."""
-    return Shard(0, None if length == count else Shard(0).cut(count, ranks)[0])
 
 
 def _hidden_dims(stacks: Mapping[str, Tensor], width: int) -> dict[str, int]:

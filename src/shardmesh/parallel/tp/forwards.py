@@ -4,6 +4,7 @@ Each can run the module's own code on DTensors, which is right for any subclass 
 work on the shards directly, so that projections of one input can share the all-reduce of its gradient.
 """
 
+import functools
 import inspect
 import threading
 import weakref
@@ -14,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh._forward import StandIn
 from shardmesh._nested import map_tensors
 from shardmesh._torch.linear import linear
 from shardmesh._torch.tensor import hide_from_compiler, version
@@ -22,8 +22,8 @@ from shardmesh.errors import RankMismatchError
 from shardmesh.layout import DeviceMesh, Layout, Partial, Shard
 from shardmesh.parallel.check import SharedForward
 from shardmesh.parallel.entry import Entry
+from shardmesh.parallel.experts_running import Copier, Routed, SomeExperts, by_experts
 from shardmesh.parallel.tp import modules
-from shardmesh.parallel.tp.experts import by_experts
 from shardmesh.tensor import DTensor, shard_as, wrap
 from shardmesh.tensor.routes import Route, remember, route, share
 
@@ -213,14 +213,15 @@ class Sequence(Forward):
         return self.own(*args, **kwargs)
 
 
-class Experts(Forward):
+class Experts(Forward, SomeExperts):
     """Each rank runs its own experts, by the module's own code, on the tokens that chose them."""
 
     def __init__(self, module: nn.Module, entry: Entry, mesh: DeviceMesh, name: str) -> None:
         super().__init__(module, entry, mesh, name)
-        # LoRA on a stack is a parametrization, which changes the module's class and its parameters' names.
-        self.classes = {name: type(part) for name, part in module.named_modules()}
+        self.copier = Copier(module)
         self.stacks = list(dict(module.named_parameters()))
+        counts = Shard(0).cut(self.module.num_experts, mesh.size)[0]
+        self.start, self.count = sum(counts[: mesh.coords[0]]), counts[mesh.coords[0]]
 
     @hide_from_compiler
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -228,38 +229,25 @@ class Experts(Forward):
         if not all(map(self.is_local, stacks.values())):
             return self.whole(self.own(*args, **kwargs))
         tokens, chosen, scores = map(self.whole, inspect.signature(self.own).bind(*args, **kwargs).args)
+        return self.run_through(functools.partial(self._run_here, stacks), tokens, chosen, scores)
+
+    def run_through(self, experts: Routed, tokens: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
         self.check.note_input(self.name, (tokens, chosen, scores))
-        total = self.module.num_experts
-        for name, x in stacks.items():
-            layout = Layout(self.mesh, [by_experts(len(x), total, self.mesh.size)], x.shape)
-            stacks[name] = shard_as(x, layout, self.name)
-        counts = Shard(0).cut(total, self.mesh.size)[0]
-        start, count = sum(counts[: self.mesh.coords[0]]), counts[self.mesh.coords[0]]
-        rows, slots = ((chosen >= start) & (chosen < start + count)).nonzero(as_tuple=True)
+        rows, slots = ((chosen >= self.start) & (chosen < self.start + self.count)).nonzero(as_tuple=True)
         shared, flat = sharing(self.mesh), tokens.flatten(0, -2)
         mine, scores = shared(flat, self.name)[rows], shared(scores, f"{self.name} scores")[rows, slots, None]
-        if len(rows):
-            part = self._with_weights(stacks, count)
-            results = part.forward(mine, chosen[rows, slots, None] - start, scores).reshape(mine.shape)
-        else:  # Nothing, but it ties this rank into the same backward as the others.
-            results = mine + sum(x[:0].sum() for x in (scores, *stacks.values())).to(mine.dtype)  # type: ignore
-        partial = Layout(self.mesh, [Partial()], tokens.shape)
+        results = experts(mine, chosen[rows, slots, None] - self.start, scores)
+        unsummed = Layout(self.mesh, [Partial()], tokens.shape)
         summed = results.new_zeros(flat.shape).index_add(0, rows, results).view(tokens.shape)
-        return self.handed_out(route(partial, partial.replicated)(summed, self.name))
+        return self.handed_out(route(unsummed, unsummed.replicated)(summed, self.name))
 
-    def _with_weights(self, stacks: dict[str, Tensor], count: int) -> nn.Module:
-        """A shallow copy of the module and of those inside it, which has only these `count` experts."""
-        copies = {name: object.__new__(cls) for name, cls in self.classes.items()}
-        for name, part in copies.items():
-            for key, value in vars(self.module.get_submodule(name)).items():
-                if key != "forward" and not isinstance(value, StandIn):  # These would call the original.
-                    vars(part)[key] = value
-            vars(part)["num_experts"] = count
-        for name, value in {**copies, **stacks}.items():
-            owner, _, attribute = name.rpartition(".")
-            if attribute:
-                vars(copies[owner])[attribute] = value
-        return copies[""]
+    def _run_here(self, stacks: dict[str, Tensor], tokens: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
+        for name, x in stacks.items():
+            layout = Layout(self.mesh, [by_experts(len(x), self.module.num_experts, self.mesh.size)], x.shape)
+            stacks[name] = shard_as(x, layout, self.name)
+        if not len(tokens):  # Nothing, but it ties this rank into the same backward as the others.
+            return tokens + sum(x[:0].sum() for x in (scores, *stacks.values())).to(tokens.dtype)  # type: ignore
+        return self.copier.with_weights(stacks, self.count).forward(tokens, chosen, scores).reshape(tokens.shape)
 
 
 class Mixture(Forward):

@@ -28,6 +28,7 @@ CONTENDERS = {
     "transformers": "transformers, ep_size = fsdp_size = ranks",
 }
 VOCABULARY = 4096
+transformers.logging.disable_progress_bar()
 
 
 def save_model(folder: str) -> None:
@@ -90,7 +91,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="for each rank")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder)
         seconds = sm.spawn(measure, args.ranks, args, folder)[0]

@@ -80,6 +80,7 @@ def test_lora_writes_adapters_that_peft_opens(model_folder, text, tmp_path):
         "--ranks 4 --batch-size 1 --replicas 2",
         "--ranks 4 --batch-size 2 --tp 2",
         "--ranks 4 --batch-size 2 --cp 2",
+        "--ranks 4 --batch-size 1 --ep 2",
     ],
 )
 @pytest.mark.parametrize("pretrained", [False, True])

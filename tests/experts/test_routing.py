@@ -94,7 +94,7 @@ def test_only_tokens_travel_and_no_graph_is_left(ranks, recompute):
 
     def run(world):
         model = sm.shard(seeded(Model), {"ep": 2}, sm.FSDPConfig(activation_checkpointing=recompute))
-        with sm.record() as calls:
+        with sm.comm.record() as calls:
             loss = model(batch(world.rank))
             kept = graphs()
             loss.backward()
@@ -156,6 +156,14 @@ def test_each_rank_keeps_its_own_autocast(ranks):
             return model(batch(index), path=(0,))
 
     ranks(lambda world: train_alongside(seeded(Model), {"ep": 2}, loss_of, tolerance=2e-2) and None, 2)
+
+
+def test_mixed_precision_in_shared_memory(ranks):
+    def run(world):
+        config = sm.FSDPConfig(compute_dtype=torch.float64)
+        train_alongside(seeded(Model), {"ep": 2}, on_path("skips a layer"), config, steps=2)
+
+    ranks(run, 2, backend="shm")
 
 
 def test_an_error_in_the_experts_reaches_every_caller(ranks):

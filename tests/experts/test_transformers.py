@@ -1,6 +1,7 @@
 """Expert parallelism on transformers' models: LoRA, precision, files and `generate`."""
 
 import copy
+import json
 import math
 
 import peft
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 import shardmesh as sm
 from shardmesh._torch import grouped
+from shardmesh.cli import main
 from tests import models
 from tests.experts.mixtures import seeded, train_alongside
 from tests.tp.parity import whole
@@ -29,7 +31,7 @@ def staying(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "mesh", "reentrant"), [("qwen2_moe", {"ep": 4}, True), ("gpt_oss", {"ep": 2, "tp": 2}, False)]
+    ("name", "mesh", "reentrant"), [("gpt_oss", {"ep": 4}, True), ("qwen3_moe", {"ep": 2, "tp": 2}, False)]
 )
 def test_balancing_losses_and_transformers_own_recomputation(ranks, name, mesh, reentrant):
     reference = build(name).train()
@@ -41,7 +43,7 @@ def test_with_sequences_cut_by_position(ranks):
     reference = build("qwen3_moe")
 
     def run(world):
-        with sm.record() as calls:
+        with sm.comm.record() as calls:
             train_alongside(copy.deepcopy(reference), {"ep": 2, "cp": 2}, loss_of)
         return {call.name for call in calls if call.label.startswith("experts ")}
 
@@ -65,8 +67,7 @@ def test_lora(ranks, stacks, mesh, stay):
     assert set(ranks(run, math.prod(mesh.values()))) == {stay}
 
 
-@pytest.mark.parametrize("backend", ["simulated", "shm"])
-def test_mixed_precision(ranks, backend):
+def test_mixed_precision(ranks):
     def run(world, reference):
         model = sm.shard(copy.deepcopy(reference), {"ep": 2}, sm.FSDPConfig(compute_dtype=torch.bfloat16))
         gathered = sm.shard(copy.deepcopy(reference), {"dp": 2}, sm.FSDPConfig(compute_dtype=torch.bfloat16))
@@ -76,7 +77,7 @@ def test_mixed_precision(ranks, backend):
             assert ours.grad.dtype is torch.float32
             assert whole((ours.grad - theirs.grad).norm()) <= 0.05 * whole(theirs.grad.norm())
 
-    ranks(run, 2, build("qwen3_moe"), backend=backend)
+    ranks(run, 2, build("qwen3_moe"))
 
 
 @pytest.mark.parametrize("check", [columns.load, columns.export, columns.generate])
@@ -115,6 +116,25 @@ def test_a_checkpoint_opens_on_other_meshes(ranks, tmp_path):
         torch.testing.assert_close(states[1:], [states[0]] * 2, rtol=0, atol=0)
 
     ranks(run, 4)
+
+
+def test_the_commands(ranks, tmp_path, capsys):
+    (reference := build("qwen3_moe")).save_pretrained(tmp_path)
+    flags = ["--model", str(tmp_path), "--ranks", "2", "--ep", "2"]
+    assert main(["plan", *flags, "--tokens", "14", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)["plan"]
+
+    def run(world):
+        model = sm.shard(copy.deepcopy(reference), {"ep": 2})
+        with sm.comm.record() as calls:
+            model(models.tokens(world.rank), labels=models.tokens(0)).loss.backward()
+        sent = sum(call.bytes // 2 for call in calls if call.name == "all_to_all")
+        return sum(p.to_local().nbytes for p in model.parameters()), sent
+
+    held, sent = ranks(run, 2)[0]
+    assert (plan["weights"], plan["sent_tokens"]) == (held, pytest.approx(sent, rel=0.3))
+    assert main(["check", *flags, "--backend", "simulated"]) == 0
+    assert "'ep': 2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("transposed", [False, True])

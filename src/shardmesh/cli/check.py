@@ -15,7 +15,7 @@ from shardmesh.cli.common import Refusal, mesh_shape, model_class, open_config, 
 
 
 def run(args: argparse.Namespace) -> int:
-    shape = mesh_shape(args.ranks, args.tp, args.cp)
+    shape = mesh_shape(args.ranks, args)
     with opening(args.model):  # before any rank starts
         model_class(open_config(args.model))
     build = partial(_build, args.model)

@@ -1,9 +1,11 @@
 """What the commands share: finding a model, and refusing with one message."""
 
+import argparse
 import contextlib
 import errno
 import importlib
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,11 +27,16 @@ def refusing(*kinds: type[Exception]) -> Iterator[None]:
         raise Refusal(str(error)) from None
 
 
-def mesh_shape(ranks: int, tp: int, cp: int) -> dict[str, int]:
-    if ranks % (tp * cp):
-        flags = f"--tp {tp}" if cp == 1 else f"--tp {tp} times --cp {cp}"
-        raise Refusal(f"{ranks} ranks do not divide by {flags}. Make --ranks a multiple of it.")
-    return {"dp": ranks // (tp * cp), **({"cp": cp} if cp > 1 else {}), "tp": tp}
+def mesh_shape(ranks: int, args: argparse.Namespace) -> dict[str, int]:
+    """The axes that the flags ask for. "dp" takes the ranks that are left."""
+    axes = {name: size for name in ("ep", "cp") if (size := getattr(args, name)) > 1} | {"tp": args.tp}
+    copies = {"replica": args.replicas} if "replicas" in args else {}
+    taken = math.prod((axes | copies).values())
+    if ranks % taken:
+        flags = [f"--{name} {size}" for name, size in reversed(axes.items())]
+        flags += [f"--replicas {size}" for size in copies.values()]
+        raise Refusal(f"{ranks} ranks do not divide by {' times '.join(flags)}. Make --ranks a multiple of it.")
+    return {**copies, "dp": ranks // taken, **axes}
 
 
 def open_config(name: str) -> Any:

@@ -59,6 +59,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sharding").add_argument
     add("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
     add("--cp", type=count, default=1, metavar="N", help="ranks that share each sequence")
+    add("--ep", type=count, default=1, metavar="N", help="ranks that divide each layer's experts")
     add("--replicas", type=count, default=1, metavar="N", help="keep N copies, each sharded over its own ranks")
     strategies = ["full", "layerwise", "replicate"]
     add("--strategy", choices=strategies, default="full", help="split each weight, give layers to owners, or copy")
@@ -92,7 +93,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=dtypes, default="float32", help="of weights, gradients and optimizer state")
     add("--compute-dtype", choices=dtypes, help="of gathered weights and activations (default: --dtype)")
     add("--memory", type=size, metavar="SIZE", help="what one rank has, such as 80GB or 24GiB; a bare number is GiB")
-    add("--tokens", type=count, default=1024, help="in one rank's batch, for --tp and --cp (default: 1024)")
+    add("--tokens", type=count, default=1024, help="in one rank's batch, for --tp, --cp and --ep (default: 1024)")
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 
@@ -117,6 +118,7 @@ def _add_model_and_mesh(add: Callable[..., object]) -> None:
     add("--ranks", type=count, default=2, metavar="N", help="ranks in all (default: 2)")
     add("--tp", type=count, default=1, metavar="N", help="ranks in each tensor-parallel group")
     add("--cp", type=count, default=1, metavar="N", help="ranks that share each sequence")
+    add("--ep", type=count, default=1, metavar="N", help="ranks that divide each layer's experts")
 
 
 def _add_backend(add: Callable[..., object]) -> None:

@@ -23,6 +23,7 @@ _ROWS = {
     "sent_gradients": "averaging gradients",
     "sent_activations": "tensor parallelism",
     "sent_attention": "context parallelism",
+    "sent_tokens": "expert parallelism",
     "sent": "sent per rank each step",
 }
 LEFT_OUT = (
@@ -33,15 +34,16 @@ LEFT_OUT = (
 
 
 def run(args: argparse.Namespace) -> None:
-    mesh_shape(args.ranks, args.tp, args.cp)
+    mesh_shape(args.ranks, args)
+    ranks = args.ranks // (args.cp * args.ep)
     dtype, compute_dtype = getattr(torch, args.dtype), getattr(torch, args.compute_dtype or args.dtype)
     config = open_config(args.model)
     with opening(args.model), torch.device("meta"):
         model = model_class(config)(config).to(dtype)
     estimates = {}
-    for tp in sorted({args.tp, *(tp for tp in range(1, _LARGEST_TP + 1) if args.ranks % (tp * args.cp) == 0)}):
+    for tp in sorted({args.tp, *(tp for tp in range(1, _LARGEST_TP + 1) if ranks % tp == 0)}):
         try:
-            estimates[tp] = estimate(model, args.ranks // (tp * args.cp), tp, compute_dtype, args.tokens, args.cp)
+            estimates[tp] = estimate(model, ranks // tp, tp, compute_dtype, args.tokens, args.cp, args.ep)
         except ValueError as error:  # nothing for tensor parallelism to split
             if tp == args.tp:
                 raise Refusal(str(error)) from None
@@ -68,13 +70,13 @@ def _show(facts: dict) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     plan, limit = facts["plan"], facts["memory_limit"]
     title = f"{facts['model']}: {facts['parameters']:,} parameters in {facts['dtype']}"
-    context = f" × cp={plan['cp']}" if plan["cp"] > 1 else ""
-    console.print(f"{title}, on dp={plan['dp']}{context} × tp={plan['tp']}\n", soft_wrap=True)
+    others = "".join(f" × {axis}={plan[axis]}" for axis in ("ep", "cp") if plan[axis] > 1)
+    console.print(f"{title}, on dp={plan['dp']}{others} × tp={plan['tp']}\n", soft_wrap=True)
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column()
     table.add_column(justify="right")
     for key, name in _ROWS.items():
-        if key == "sent_attention" and not context:
+        if (key, 1) in (("sent_attention", plan["cp"]), ("sent_tokens", plan["ep"])):
             continue
         total = key in ("memory", "sent")
         table.add_row(name if total else f"  {name}", _bytes(plan[key]), style="bold" if total else None)
@@ -89,7 +91,7 @@ def _show(facts: dict) -> None:
     if limit and not any(mesh["fits"] for mesh in facts["meshes"]):
         console.print("No mesh fits. Use more ranks, or a smaller --dtype.")
     console.print(
-        f"Tensor{' and context' if context else ''} parallelism's traffic is for {facts['tokens']:,} tokens. {LEFT_OUT}"
+        f"{'Each' if others else 'Tensor'} parallelism's traffic is for {facts['tokens']:,} tokens. {LEFT_OUT}"
     )
 
 

@@ -7,7 +7,7 @@ import os
 import tempfile
 from typing import TYPE_CHECKING
 
-from shardmesh.cli.common import Refusal, hf_extra
+from shardmesh.cli.common import Refusal, hf_extra, mesh_shape
 from shardmesh.cli.train import adapters
 
 if TYPE_CHECKING:
@@ -26,11 +26,7 @@ _NEEDS = {
 def check_flags(args: argparse.Namespace, size: int) -> None:
     if args.ranks not in (None, size):
         raise Refusal(f"--ranks is {args.ranks}, but torchrun started {size}. Leave --ranks out.")
-    if size % (args.tp * args.cp * args.replicas):
-        context = f" times --cp {args.cp}" if args.cp > 1 else ""
-        raise Refusal(
-            f"{size} ranks do not divide by --tp {args.tp}{context} times --replicas {args.replicas}. Change --ranks."
-        )
+    mesh_shape(size, args)
     if args.model == "":
         raise Refusal("--model is empty. Name a model, or leave the flag out for the built-in one.")
     if args.data and args.text:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import shardmesh as sm
-from shardmesh.cli.common import Refusal, open_config, open_tokenizer, opening
+from shardmesh.cli.common import Refusal, mesh_shape, open_config, open_tokenizer, opening
 from shardmesh.cli.train import checks
 from shardmesh.cli.train.adapters import add_adapters
 from shardmesh.cli.train.builtin import ByteTransformer
@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 
 def make_mesh(args: argparse.Namespace) -> sm.DeviceMesh:
-    return sm.DeviceMesh(
-        {"replica": args.replicas, "dp": -1, **({"cp": args.cp} if args.cp > 1 else {}), "tp": args.tp}
-    )
+    return sm.DeviceMesh(mesh_shape(sm.world().size, args))
 
 
 def inspect_model(args: argparse.Namespace) -> tuple["PreTrainedTokenizerBase | None", int]:

@@ -13,7 +13,7 @@ come.
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -125,13 +125,13 @@ class Exchange:
 
     def _trips(self, job: Job | None) -> Iterator[_Trip]:
         """As a rule there is one. There is none if only the ranks of another group have asked for this round."""
-        mine = job and [job.settings.to_json(), job.counts, job.kept and job.kept.round]
-        posts = all_gather_json(self._group, self._label, mine)
+        mine = None if job is None else [job.settings.to_json(), job.counts, job.kept and job.kept.round]
+        posts: list[Any] = all_gather_json(self._group, self._label, mine)
         settings = [post and Settings.from_json(post[0]) for post in posts]
         rounds = {post and post[2] for post in posts}
         all_kept = len(set(settings)) == len(rounds) == 1 and None not in rounds
         for chosen in dict.fromkeys(filter(None, settings)):
-            counts = [post[1] if its == chosen else [0] * self._bounds[-1] for post, its in zip(posts, settings)]  # type: ignore[index]
+            counts = [post[1] if its == chosen else [0] * self._bounds[-1] for post, its in zip(posts, settings)]
             own = counts[self._group.rank]
             sent = [sum(own[start:stop]) for start, stop in itertools.pairwise(self._bounds)]
             received = [each[self._share.experts] for each in counts]
@@ -157,7 +157,7 @@ class Exchange:
             result = step(*args)
         except Exception as error:
             own = error
-        failures = all_gather_json(self._group, self._label, own and describe_error(own))
+        failures = all_gather_json(self._group, self._label, None if own is None else describe_error(own))
         for rank, failure in zip(self._group.ranks, failures):
             if failure is not None:
                 if trip.job is not None:

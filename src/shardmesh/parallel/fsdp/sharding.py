@@ -199,8 +199,10 @@ class Sharding:
             stand_in.remove()
         self.entry.remove(*self._steps)
         self.entry.replicas.set_data_ranks(None)
-        for groups in (*self._groups_over.values(), *self._share_groups.values()):
+        for groups in self._groups_over.values():
             groups.close()
+        for share_groups in self._share_groups.values():
+            share_groups.close()
 
     def _copy_model(self, memo: Memo) -> Any:
         return copy.deepcopy(self, memo).model if self.wrapper is None else copy.deepcopy(self.wrapper, memo).module

@@ -182,8 +182,8 @@ def test_loading_errors_reach_every_rank(ranks, tmp_path):
             sm.from_pretrained(AutoModelForCausalLM, tmp_path / "cut")
         with pytest.raises(ValueError, match="device_map"):
             sm.from_pretrained(AutoModelForCausalLM, tmp_path / "whole", device_map="auto")
-        with pytest.raises(ValueError, match="no axis for FSDP"):
-            sm.from_pretrained(AutoModelForCausalLM, "", sm.DeviceMesh({"tp": 2}), sm.FSDPConfig(offload=True))
+        with pytest.raises(ValueError, match='no axis "tp"'):
+            sm.from_pretrained(AutoModelForCausalLM, tmp_path / "whole", {"dp": 2}, tp_plan={"lm_head": "colwise"})
 
     model = tied_llama()
     model.config.save_pretrained(tmp_path / "empty")

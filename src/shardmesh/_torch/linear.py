@@ -37,7 +37,7 @@ def prefers_onednn() -> bool:
 
 
 def _uses_onednn() -> bool:
-    return prefers_onednn() and torch.backends.mkldnn.enabled
+    return prefers_onednn() and bool(torch.backends.mkldnn.enabled)
 
 
 # What `torch.compiler.assume_constant_result` does, without importing the compiler.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardmesh._torch.autograd import BatchNorm
 from shardmesh.comm import Group, spawn
 from shardmesh.layout import DeviceMesh
-from shardmesh.tensor import DTensor, histories_of
+from shardmesh.tensor import DTensor, histories_of, shard_as
 
 __all__ = ["assert_parity"]
 
@@ -201,7 +201,9 @@ class _Judge:
 
 def _whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.to_dense()).cpu()
+    if isinstance(tensor, DTensor):  # `full_tensor` would refuse ranks that have drifted, and here we say where.
+        return shard_as(tensor, tensor.sharding.replicated, "assert_parity").to("cpu", copy=True)
+    return tensor.to_dense().cpu()
 
 
 def _largest(tensor: Tensor, minus: Tensor | None = None) -> float:

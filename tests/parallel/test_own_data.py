@@ -137,3 +137,13 @@ def test_an_operator_that_declares_a_write(ranks, operators, mesh):
             assert_same(model, reference)
 
     ranks(run, 2)
+
+
+def test_shards_that_were_computed_with_different_numbers_are_not_put_together(ranks):
+    def run(world):
+        model, reference = pair({"dp": 2})
+        torch.testing.assert_close((2 * model[0][0].weight).full_tensor(), 2 * reference[0][0].weight)
+        with pytest.raises(sm.RankMismatchError, match="different numbers"):
+            ((2 + world.rank) * model[0][0].weight).full_tensor()
+
+    ranks(run, 2)

@@ -260,11 +260,18 @@ class Replicas(History):
             raise outcome.error
         self.raise_known_error()
 
-    def compare_digests(self, group: Group, label: str) -> None:
-        if self.digest not in (self._compared[None], self._compared.get(group)):
-            least, greatest = extremes(group, label, [self.digest % 2**31])
-            if least != greatest:
+    def compare_digests(self, group: Group, label: str, provenance: Provenance) -> None:
+        if provenance.is_computed or self.digest not in (self._compared[None], self._compared.get(group)):
+            least, greatest = extremes(group, label, [self.digest % 2**31, provenance.value % 2**31])
+            if least[0] != greatest[0]:
                 raise writes_differ(group, label, all_gather_json(group, label, self.digest))
+            if least != greatest and provenance.is_computed:
+                raise RankMismatchError(
+                    f"Ranks have computed the operand of {label} from the weights with different numbers, so its "
+                    "shards do not belong together. To use a rank's own number, start from weight.full_tensor().",
+                    expected="the same numbers",
+                    actual="different numbers",
+                )
             self._compared[group] = self.digest
 
     def restart(self) -> None:

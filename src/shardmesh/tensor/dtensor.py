@@ -104,7 +104,7 @@ class DTensor(Tensor):
             return self._moved(layout.replicated, "full_tensor")
         history, is_state = provenance.history, provenance.memory is not None
         if is_state and (axes := [axis for axis, p in enumerate(layout.placements) if not p.is_replicate()]):
-            history.compare_digests(layout.mesh.group(*axes), "full_tensor")
+            history.compare_digests(layout.mesh.group(*axes), "full_tensor", provenance)
         whole = self._moved(layout.replicated, "full_tensor")
         history.watch_gradient(whole)
         if is_state and history.data_mesh is not None and whole.requires_grad:

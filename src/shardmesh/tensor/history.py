@@ -77,7 +77,7 @@ class History(abc.ABC):
         """Raises unless the ranks that take one batch agree on what has been noted of it."""
 
     @abc.abstractmethod
-    def compare_digests(self, group: Group, label: str) -> None:
+    def compare_digests(self, group: Group, label: str, provenance: "Provenance") -> None:
         """Raises unless the shards that these ranks are about to put together belong together."""
 
     @abc.abstractmethod

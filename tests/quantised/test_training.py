@@ -69,3 +69,9 @@ def test_a_folder_that_is_stored_quantised(ranks, folders, tmp_path, name, model
     load_plain(folders[model], name).save_pretrained(tmp_path)
     expected = train(add_lora(load_plain(tmp_path)), batches=2)
     assert_all_close(ranks(lambda world: train(load_sharded(tmp_path, MESHES["dp-tp"])), 4), expected)
+
+
+@pytest.mark.parametrize("mesh", [{"cp": 2}, {"cp": 2, "tp": 2}], ids=str)
+def test_with_a_shared_sequence(ranks, folders, mesh):
+    expected = train(add_lora(load_plain(folders["even"], "nf4-double")), batches=1)
+    assert_all_close(ranks(lambda _: train(load_sharded(folders["even"], mesh, "nf4-double")), size_of(mesh)), expected)

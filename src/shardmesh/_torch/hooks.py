@@ -22,15 +22,19 @@ def intercepting_functions(
     instead: Callable[..., Any],
     after: Callable[[Any], Any],
     exempt: type[torch.autograd.Function],
+    deferred: type[Tensor],
+    compute: Callable[[Tensor], object],
 ) -> Iterator[None]:
     """Makes `Function.apply` look for this subclass, for which PyTorch has no hook.
 
     `instead(function, args, kwargs)` runs a call with an argument that it `takes`. `after` maps the others' results,
-    and may pass the subclass to the Function `exempt`.
+    and may pass the subclass to the Function `exempt`. Before all that, `compute` gets each `deferred` argument.
     """
 
     def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
         for x in (*args, *kwargs.values()) if kwargs else args:
+            if type(x) is deferred:
+                compute(x)
             # Checkpointing in torch 2.11 keeps its inputs through this Function, and must get them back as they are.
             if type(x) is cls and takes(x) and function.__name__ != "_NoopSaveInputs":
                 return instead(function, args, kwargs)
@@ -44,7 +48,7 @@ def intercepting_functions(
 
         @functools.wraps(own)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if any(type(x) is cls and x.requires_grad and takes(x) for x in args):
+            if any((type(x) is deferred or (type(x) is cls and takes(x))) and x.requires_grad for x in args):
                 raise RuntimeError(
                     f"{name} got a DTensor through an alias of {name}.apply, where this version of PyTorch would lose "
                     f"its gradient. Call {name}.apply(...) itself, pass x.full_tensor(), or use sm.local_map."

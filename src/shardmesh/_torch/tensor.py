@@ -52,6 +52,12 @@ def wrapping(cls: type[T]) -> Callable[..., T]:
     return wrap
 
 
+def without_memory(cls: type[T], like: Tensor, device: torch.device, requires_grad: bool) -> T:
+    """A wrapper with the shape, strides and dtype of `like`."""
+    options: dict[str, Any] = {"dtype": like.dtype, "device": device, "requires_grad": requires_grad}
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), **options)  # type: ignore[attr-defined]
+
+
 def hide_from_compiler(fn: F) -> F:
     """Makes torch.compile break its graph at `fn`, and run it and all that it calls as they are.
 

@@ -17,8 +17,10 @@ from shardmesh.parallel.fsdp import FSDP, FSDPConfig
 from shardmesh.parallel.fsdp.checks import check_model
 from shardmesh.parallel.fsdp.sharding import Sharding
 from shardmesh.parallel.fsdp.units import find_blocks
+from shardmesh.parallel.head import defer_logits, find_head
 from shardmesh.parallel.planning import complete, make_plan
 from shardmesh.parallel.tp.apply import split_model
+from shardmesh.parallel.tp.plan import KINDS, Kind
 from shardmesh.quantised import put_together, taking_apart
 from shardmesh.tensor import DTensor
 
@@ -65,16 +67,21 @@ def shard(
         require_same_model(mesh.group(), "shard", {"the mesh": str(plan.mesh), **facts})
 
     whole = mesh if complete(sizes, config) == sizes else DeviceMesh(plan.mesh, mesh.group())
+    blocks = find_blocks(model, config)
+    head_name, head = find_head(model, blocks) or ("", None)
     if plan.tensor_parallel is not None:
         split_model(model, whole["tp"], plan.tensor_parallel)
+    tp_style = plan.tensor_parallel.layers.get(head_name) if plan.tensor_parallel else None
+    if head is not None and (tp_style is None or KINDS[tp_style] is Kind.COLUMN):
+        defer_logits(model, head)
     if sizes.get("cp", 1) > 1:
-        cut_sequences(model, whole, find_blocks(model, config))
+        cut_sequences(model, whole, blocks, head)
     if plan.fsdp is not None:
         Sharding(model, config, whole[tuple(plan.fsdp.mesh)], plan.fsdp).equalise_buffers()
     entry = Entry.of(model)
     assert entry is not None
     vars(model).update(zip(_ATTRIBUTES, (plan, mesh, entry.no_sync)))
-    for block in find_blocks(model, config) if compile else ():
+    for block in blocks if compile else ():
         block.compile()
     return model
 

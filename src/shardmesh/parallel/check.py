@@ -24,6 +24,7 @@ from shardmesh.parallel.replicas import Replicas
 from shardmesh.tensor import DTensor, local_of
 from shardmesh.tensor.fingerprints import dense_parts, host_checksum
 from shardmesh.tensor.history import this_thread
+from shardmesh.tensor.logits import DeferredLogits
 
 _SHARED_FORWARD = "_shardmesh_forward"
 # Plain weights with more elements are compared only while they train. Otherwise their effect on activations shows them.
@@ -54,6 +55,13 @@ class SharedForward(EntryPoint):
         vars(self.module).pop(_SHARED_FORWARD, None)
         if self._inner is not None:
             self._inner.remove()
+
+    def remove_alone(self) -> None:
+        """Leaves in place the one that this was put over."""
+        inner, self._inner = self._inner, None
+        self.remove()
+        if inner is not None:
+            vars(self.module)[_SHARED_FORWARD] = inner
 
     def reinstall(self) -> None:
         """Libraries that swap kernels delete an instance's `forward`, or bind another function in its place."""
@@ -116,7 +124,7 @@ class Check(Step):
         if shared is not None and shared.check is self:
             if self._opaque is call:
                 for name, x in leaves("result", result):
-                    if isinstance(x, Tensor) and not isinstance(x, DTensor):
+                    if isinstance(x, Tensor) and not isinstance(x, DTensor | DeferredLogits):
                         self.replicas.note_activation(name, x)
                 self.replicas.compare_inputs(f"the end of {shared.name}")
             map_tensors(self._hand_out, result)
@@ -202,6 +210,8 @@ class Check(Step):
         return Report(facts, is_opaque=is_opaque or not has_tensor)
 
     def _hand_out(self, x: Tensor) -> Tensor:
+        if type(x) is DeferredLogits:  # It has the model's record itself.
+            return x
         if type(x) is not DTensor:
             self.replicas.watch_gradient(x)
         elif x._provenance is None:

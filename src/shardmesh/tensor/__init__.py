@@ -8,6 +8,7 @@ from shardmesh.tensor.dtensor import DTensor, local_of, shard_as, wrap
 from shardmesh.tensor.fingerprints import checksum
 from shardmesh.tensor.functions import Unwrap, gathering, needs_gathering, with_history
 from shardmesh.tensor.history import History, Provenance, histories_of
+from shardmesh.tensor.logits import DeferredLogits, computed
 from shardmesh.tensor.owner import MemoryOwner
 
 __all__ = [
@@ -30,7 +31,9 @@ __all__ = [
 dispatch.install()
 # Each mesh applies these for as long as it lives, which is longer than any DTensor on it.
 Patch.FUNCTION_APPLY.define(
-    lambda: hooks.intercepting_functions(DTensor, needs_gathering, gathering, with_history, Unwrap)
+    lambda: hooks.intercepting_functions(
+        DTensor, needs_gathering, gathering, with_history, Unwrap, DeferredLogits, computed
+    )
 )
 Patch.DATA_ASSIGNMENT.define(lambda: hooks.intercepting_data_assignment(DTensor))
 Patch.MUON.define(lambda: hooks.intercepting_muon(DTensor))

@@ -18,6 +18,7 @@ from shardmesh._torch.tensor import hide_from_compiler, is_alias
 from shardmesh.layout import DeviceMesh, Layout
 from shardmesh.tensor.dtensor import DTensor, mirror, rebind, wrap
 from shardmesh.tensor.history import this_thread
+from shardmesh.tensor.logits import DeferredLogits, computed
 from shardmesh.tensor.plans import Args, Fallback, Kwargs, Plan, ViewPlan, put, updated
 from shardmesh.tensor.registry import OPS, Op, Role, new_op
 from shardmesh.tensor.routes import remember
@@ -45,7 +46,7 @@ def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kw
 
 
 def handled(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if not op.is_fact and any(map(_is_guarded, flatten(args, kwargs))):
+    if not op.is_fact and any(map(_is_guarded, _operands(args, kwargs))):
         return _guarded(op, args, kwargs)
     return op.handler(op.func, *args, **kwargs)  # type: ignore[misc]
 
@@ -139,6 +140,8 @@ def _describe(value: Any, key: list[Any], exact: bool, nested: bool = False) -> 
         return tuple(items) if isinstance(value, tuple) else items
     elif kind is bool:
         key += (bool, value)
+    elif kind is DeferredLogits:  # It may turn into a DTensor.
+        return _describe(computed(value), key, exact)
     elif isinstance(value, Tensor):
         key += (Tensor, value.shape, value.dtype, exact or _strides(value))
     elif isinstance(value, numbers.Real):
@@ -218,6 +221,11 @@ def _fill(out: Any, result: Any) -> Any:
     return out if isinstance(out, Tensor) else type(result)(out)
 
 
+def _operands(args: Args, kwargs: Kwargs) -> list[Any]:
+    values = flatten(args, kwargs)
+    return list(map(computed, values)) if DeferredLogits in map(type, values) else values
+
+
 def _is_guarded(x: object) -> bool:
     return type(x) is DTensor and (x._owner is not None or x._provenance is not None)
 
@@ -233,7 +241,7 @@ def _owners(values: Args) -> list[Any]:
 
 def _guarded(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Runs a call with the consent of its operands' owners, and keeps the record of their model."""
-    values = flatten(args, kwargs)
+    values = _operands(args, kwargs)
     owners = _owners(values)
     for owner in owners:
         if (result := owner.intercept(op.func, tuple(args), kwargs)) is not NotImplemented:

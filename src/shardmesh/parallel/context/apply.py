@@ -31,7 +31,7 @@ class PlainResults(Step):
         return x.full_tensor() if is_ours and not x.sharding.cutters else x  # type: ignore[attr-defined]
 
 
-def cut_sequences(model: nn.Module, mesh: DeviceMesh, blocks: Sequence[nn.Module]) -> None:
+def cut_sequences(model: nn.Module, mesh: DeviceMesh, blocks: Sequence[nn.Module], head: nn.Module | None) -> None:
     """Divides the model's sequences over the axis "cp" of `mesh`. `blocks` are its repeated blocks."""
     entry, axis = entry_for(model), mesh["cp"]
     same_batch = mesh.group(*(name for name in mesh.names if name in SAME_BATCH_AXES))
@@ -46,7 +46,7 @@ def cut_sequences(model: nn.Module, mesh: DeviceMesh, blocks: Sequence[nn.Module
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) and module not in inside:
             CutIds(module, entry, axis, name)
-        elif module in blocks:
+        elif module in blocks or module is head:  # Picking the tokens that count may have gathered them.
             CutStream(module, entry, axis, name)
         elif SharedForward.of(module) is not None or type(module).forward is nn.Module.forward:
             continue
@@ -60,5 +60,6 @@ def _join_sequences(model: nn.Module) -> None:
     entry = entry_for(model)
     entry.remove(*(step for step in entry.steps if isinstance(step, PlainResults)))
     for module in model.modules():
-        if (point := SharedForward.of(module)) is not None and point.entry is entry:
-            point.remove()
+        point = SharedForward.of(module)
+        if point is not None and point.entry is entry and type(point) in (CutIds, CutStream, SharedForward):
+            point.remove_alone()

@@ -96,7 +96,8 @@ def _striped(source: Layout, axis: int) -> Composite:
         return route(layout, layout.replicated, (axis,))(shard_as(x, layout, _LABEL), _LABEL)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        key, value, start, results = whole(key), whole(value), 0, []
+        key, value, start = whole(key), whole(value), 0
+        results: list[Tensor] = []
         for stripe in query.tensor_split(stripes, dim):
             mine = _moved(stripe, even)
             stop = start + sum(mine.sharding.cut(axis)[0][: mesh.coords[axis] + 1])

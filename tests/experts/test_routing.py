@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import shardmesh as sm
 from shardmesh.parallel.experts.share import Graph
@@ -148,6 +149,17 @@ def test_other_ways_to_differentiate(ranks):
             torch.autograd.grad(model(x), x, create_graph=True)
 
     ranks(run, 2)
+
+
+def test_forward_mode_derivatives_gather_the_experts(ranks):
+    def run(world):
+        reference = seeded(Model)
+        model = sm.shard(copy.deepcopy(reference), {"ep": 2})
+        with torch.no_grad(), forward_ad.dual_level():
+            x = forward_ad.make_dual(batch(world.rank), batch(2))
+            torch.testing.assert_close(*(forward_ad.unpack_dual(each(x)).tangent for each in (model, reference)))
+
+    ranks(run, 2, backend="shm")  # Simulated ranks would share one dual level.
 
 
 def test_each_rank_keeps_its_own_autocast(ranks):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from shardmesh._torch.autograd import in_transform
 from shardmesh._torch.tensor import hide_from_compiler, version
@@ -167,6 +168,8 @@ def _cut_by_position(inputs: tuple[Any, ...]) -> Layout | None:
 def _are_routed(tokens: Any, chosen: Any, scores: Any) -> bool:
     """Whether these are plain tensors with a row of choices, and one of scores, for each token."""
     if not all(type(x) is Tensor and x.layout is torch.strided and not x.is_nested for x in (tokens, chosen, scores)):
+        return False
+    if any(unpack_dual(x).tangent is not None for x in (tokens, scores)):  # Tangents would not travel.
         return False
     has_rows = tokens.ndim > 1 and chosen.ndim == 2 and len(chosen) == tokens.shape[:-1].numel()
     return has_rows and chosen.shape == scores.shape and tokens.is_floating_point() and scores.is_floating_point()

@@ -24,6 +24,7 @@ RUNS = {
     "fine-tuning-learning": "fine_tuning --learn",
     "large-file": "large_file --megabytes 100",
     "tensor-parallel": "tensor_parallel",
+    "experts": "experts",
     "dtensor": "dtensor",
     "collectives": "collectives",
     "hosts": "hosts",

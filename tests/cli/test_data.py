@@ -44,6 +44,7 @@ def packs_of(path, tokenizer, seq_len=512):
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n"),
         ("a.CSV", '[Draft] answers;;\n\nId; Prompt ;Completion\n1;"Who; is,\nhe?";007\n\n2;2020-01-01;NA;\n'),
         ("a.csv", CSV.replace(",c", ", c").replace(",0", ", 0").replace(",N", ", N")),
+        ("a.csv", "Text,\n,\n" + CSV),
         ("a.tsv", 'prompt\tcompletion\n"Who; is,\nhe?"\t007\n2020-01-01\tNA'),
     ],
 )
@@ -79,6 +80,7 @@ def test_rows_that_straddle_the_reader_s_buffer(tmp_path, monkeypatch):
         (LINES + json.dumps({"text": "a" * 3 * MAX_ROW}), "line 3: it is longer than"),
         (LINES + '{"a":' * 100_000, "line 3: its JSON is nested"),
         (json.dumps({"messages": chat("a")}), 'line 1: it has no message with the role "assistant"'),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', 'has "weight": 0'),
         (json.dumps({"messages": chat("a", " ")}), "message 2, of the assistant, is empty"),
         ('{"messages": [{"role": "bot", "content": "a"}]}', "the role 'bot'"),
         ('{"messages": [{"from": "human", "value": "a"}]}', 'needs a "role"'),
@@ -108,6 +110,8 @@ def test_prose_is_not_taken_for_rows(tmp_path, content):
 
 THINKING = TEMPLATE.replace("m.content", "(m.content if loop.last else m.content.split('</think>')[-1])")
 CALLING = TEMPLATE.replace("m.content", "m.content + (m.tool_calls | tojson if m.tool_calls else '')")
+TRIMMING = TEMPLATE.replace("m.content", "(m.content | trim)")
+OPENING = TEMPLATE.replace("m.content", "('<think></think>' if loop.last and loop.index > 1 else '') + m.content")
 CALL = [*chat("a"), {"role": "assistant", "tool_calls": [1]}, {"role": "tool", "content": "c"}, chat("", "d")[1]]
 
 
@@ -116,6 +120,12 @@ CALL = [*chat("a"), {"role": "assistant", "tool_calls": [1]}, {"role": "tool", "
     [
         (TEMPLATE, {"messages": chat("a", " a\n")}, "<s>user\na</s>\n<s>assistant\n« a\n</s>»\n"),
         (TEMPLATE, {"prompt": "a", "completion": "b"}, "<s>user\na</s>\n<s>assistant\n«b</s>»\n"),
+        (TRIMMING, {"messages": chat("a", "\nb\n")}, "<s>user\na</s>\n<s>assistant\n«b</s>»\n"),
+        (
+            OPENING,
+            {"messages": chat("a", "b", "c", "d")},
+            "<s>user\na</s>\n<s>assistant\n«b</s>»\n<s>user\nc</s>\n<s>assistant\n«<think></think>d</s>»\n",
+        ),
         (TEMPLATE, {"text": "abc"}, "a«bc</s>»"),
         (None, {"prompt": "a=", "completion": "b"}, "a=«b</s>»"),
         (

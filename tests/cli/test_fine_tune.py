@@ -69,6 +69,8 @@ def test_the_first_step_is_that_of_each_conversation_alone(smollm2_vocabulary, c
     for tp in (1, 2):
         assert train(*flags, "--tp", tp, "--out", tmp_path / "out") == 0
         assert_first_step(tmp_path / "out", model, tokenizer, ending)
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
+    assert tokenizer.convert_tokens_to_ids(ending.strip()) in (stops if isinstance(stops, list) else [stops])
 
 
 @pytest.mark.parametrize(
@@ -155,36 +157,24 @@ def weights(folder, name="model"):
     return load_file(folder / f"{name}.safetensors")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_the_same_command_goes_on_bit_for_bit(chat_model, chats, tmp_path, monkeypatch, number):
-    common = [
-        "--model",
-        chat_model,
-        "--data",
-        chats,
-        "--seq-len",
-        70,
-        "--epochs",
-        2,
-        "--lora",
-        2,
-        "--lora-dropout",
-        0.3,
-    ]
+def test_a_signal_saves_and_the_same_command_goes_on_bit_for_bit(chat_model, chats, tmp_path, monkeypatch):
+    common = ["--model", chat_model, "--data", chats, "--seq-len", 70, "--epochs", 2]
+    common += ["--lora", 2, "--lora-dropout", 0.3]
     assert train(*common, "--out", tmp_path / "whole") == 0
-    step = loop.Run.step
+    step, signals = loop.Run.step, {2: signal.SIGTERM, 4: signal.SIGINT}
 
     def signalled(run):
-        if run.progress.step == 1 and run.world.rank == 1:
+        if run.world.rank == 1 and (number := signals.get(run.progress.step + 1)):
             os.kill(os.getpid(), number)
         return step(run)
 
     monkeypatch.setattr(loop.Run, "step", signalled)
     again = [*common, "--out", tmp_path / "again", "--checkpoint", tmp_path / "saved"]
-    assert train(*again) == 130
-    assert len(metrics(tmp_path / "again")) == 2
+    for last_step in signals:
+        assert train(*again) == 130
+        assert len(metrics(tmp_path / "again")) == last_step
     with open(tmp_path / "again" / "metrics.jsonl", "a") as lines:
-        lines.write('{"step": 3, "loss": 1.0}\n{"step": 4, "lo')  # as a later start leaves it, if that is killed
+        lines.write('{"step": 5, "loss": 1.0}\n{"step": 6, "lo')  # as a later start leaves it, if that is killed
     assert train(*again) == 0
     folders = tmp_path / "whole", tmp_path / "again"
     torch.testing.assert_close(*(weights(folder, "adapter_model") for folder in folders), rtol=0, atol=0)

@@ -72,24 +72,25 @@ def test_lora_writes_adapters_that_peft_opens(model_folder, text, tmp_path):
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--ranks 2 --batch-size 2 --strategy layerwise --activation-checkpointing --no-reshard --offload",
-        "--ranks 2 --batch-size 1 --accumulate 2 --strategy replicate --bucket-mb 0 --prefetch 0",
-        "--ranks 4 --batch-size 1 --replicas 2",
-        "--ranks 4 --batch-size 2 --tp 2",
-        "--ranks 4 --batch-size 2 --cp 2",
-        "--ranks 4 --batch-size 1 --ep 2",
-    ],
-)
+SHARDINGS = [
+    "--ranks 2 --batch-size 2 --strategy layerwise --activation-checkpointing --no-reshard --offload",
+    "--ranks 2 --batch-size 1 --accumulate 2 --strategy replicate --bucket-mb 0 --prefetch 0",
+    "--ranks 4 --batch-size 1 --replicas 2",
+    "--ranks 4 --batch-size 2 --tp 2",
+    "--ranks 4 --batch-size 2 --cp 2",
+    "--ranks 4 --batch-size 1 --ep 2",
+]
+
+
 @pytest.mark.parametrize("pretrained", [False, True])
-def test_sharding_does_not_change_the_losses(model_folder, text, flags, pretrained, capsys):
+def test_sharding_does_not_change_the_losses(model_folder, text, pretrained, capsys):
     common = ["--text", text, "--steps", 3, *(["--model", model_folder] if pretrained else [])]
     assert command(*common, "--ranks", 1, "--batch-size", 4) == 0
     expected = losses(capsys.readouterr().out)
-    assert command(*common, *flags.split()) == 0
-    assert len(expected) == 3 and losses(capsys.readouterr().out) == pytest.approx(expected, abs=2e-4)
+    assert len(expected) == 3
+    for flags in SHARDINGS:
+        assert command(*common, *flags.split()) == 0, flags
+        assert losses(capsys.readouterr().out) == pytest.approx(expected, abs=2e-4), flags
 
 
 @pytest.mark.parametrize("dtype", ["--dtype=float32", "--dtype=bfloat16", "--compute-dtype=float16"])
@@ -127,6 +128,7 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(text):
         (b"\xef\xbb\xbf \r\n", "", "is empty"),
         (b"a", "", "single token"),
         (b'{"Messages": [{"role": "user", "content": "a"}]}', "", "Give it as --data"),
+        (b'[[{"role": "user", "content": "a"}]]', "", "Give it as --data"),
         (b"prompt,completion\na,b", "", "Give it as --data"),
         (b"text", "--data {text}", "Leave one out"),
         (b"text", "--model {folder} --merge", "--lora RANK"),

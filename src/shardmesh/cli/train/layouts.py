@@ -49,9 +49,8 @@ def _candidates(model: "PreTrainedModel", seq_len: int) -> list[Layout]:
     has_window = (getattr(config, "sliding_window", None) or seq_len) < seq_len
     if has_window or getattr(config, "attention_chunk_size", None) or config._attn_implementation != "sdpa":
         return [Layout.POSITIONS]
-    if "cp" in getattr(
-        getattr(model, "sharding_mesh", None), "names", ()
-    ):  # Segments would each be traded between the ranks by themselves.
+    mesh: sm.DeviceMesh | None = getattr(model, "sharding_mesh", None)
+    if mesh is not None and "cp" in mesh.names:  # Each segment would be traded between the ranks by itself.
         return [Layout.POSITIONS]
     return [Layout.SEGMENTS, Layout.POSITIONS]
 

@@ -81,6 +81,8 @@ class Run:
         torch.manual_seed(args.seed)
         with raising_together(world, "train"):
             self.model = build_model(args, self.mesh, self.device)
+        if args.data and self.tokenizer and self.tokenizer.chat_template:
+            sample.stop_after_answers(self.model, self.tokenizer)
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(args, self.model)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=args.compute_dtype == "float16")

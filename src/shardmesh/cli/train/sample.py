@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from shardmesh.cli.train.data.chat import ChatTemplate
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -31,10 +33,20 @@ def continue_tokens(
     room = min(SAMPLE_TOKENS, limit - len(prompt)) if limit else SAMPLE_TOKENS
     if room < 1:
         return []
-    own = model.generation_config.eos_token_id
-    stops = [
-        token for token in (*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id) if token is not None
-    ]
+    stops = _stop_tokens(model, tokenizer.eos_token_id)
     tokens = torch.tensor([prompt], device=device)
     options = {"max_new_tokens": room, "do_sample": False, "eos_token_id": stops or None}
     return model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)[0, len(prompt) :].tolist()
+
+
+def stop_after_answers(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Makes `generate` stop at the token that ends the template's answers, which a base model knows nothing of."""
+    stops = _stop_tokens(model, ChatTemplate(tokenizer).stop_token)
+    if stops != _stop_tokens(model):
+        model.generation_config.eos_token_id = stops
+
+
+def _stop_tokens(model: "PreTrainedModel", another: int | None = None) -> list[int]:
+    own = model.generation_config.eos_token_id
+    tokens = (*(own if isinstance(own, list) else [own]), another)
+    return [token for token in dict.fromkeys(tokens) if token is not None]

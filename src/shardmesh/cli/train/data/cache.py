@@ -20,7 +20,7 @@ from shardmesh.cli.common import Refusal
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_VERSION = 1
+_VERSION = 2
 """Part of every key. Raise it when the same input would give other files."""
 
 

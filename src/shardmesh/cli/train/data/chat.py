@@ -15,27 +15,35 @@ if TYPE_CHECKING:
 
 _OPEN, _CLOSE = "\U0010fffc", "\U0010fffd"  # characters for private use
 _MARKER = re.compile(f"[{_OPEN}{_CLOSE}]")
+_TRIAL: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _CLOSE}]
 
 Span = tuple[int, int]
 """The start and end of a stretch of characters."""
 
 
 class ChatTemplate:
-    """A tokenizer's template, and what it writes to end a turn."""
+    """A tokenizer's template, and what it writes around an answer."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self._ending = self._find_ending()
+        self._opening, self._ending = self._find_opening(), self._find_ending()
+
+    @property
+    def stop_token(self) -> int | None:
+        """The special token that ends an answer, if there is one."""
+        special = self._special.search(self._ending)
+        return self._tokenizer.get_added_vocab()[special[0]] if special else None
 
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The text, and the spans of its counted turns, each with the token that ends it."""
         text = self._write(conversation.messages, conversation.tools)
-        if answers := self._marked_answers(conversation, text):
+        # Many templates trim the spaces around an answer, and then the markers must go inside those.
+        if answers := self._marked_answers(conversation, text) or self._marked_answers(conversation, text, trim=True):
             if answers[-1][1] == len(text):  # The template leaves the end of the conversation to its caller.
                 text += self._tokenizer.eos_token or ""
-            return text, [(start, self._end_of_turn(text, end)) for start, end in answers]
+            return text, [(self._start_of_turn(text, start), self._end_of_turn(text, end)) for start, end in answers]
         return text, [self._turn_after_prompt(conversation, index, text) for index in conversation.counted]
 
     def _write(self, messages: list[Message], tools: list[object] | None = None, is_prompt: bool = False) -> str:
@@ -48,15 +56,29 @@ class ChatTemplate:
             raise BadRow(f"the chat template fails on it: {str(error).rstrip('.')}") from None
         return text
 
+    def _find_opening(self) -> str:
+        """What comes between the prompt and an answer, such as an empty reasoning block. The model must write it."""
+        try:
+            bare, prompt = (self._write(_TRIAL[:1], is_prompt=is_prompt) for is_prompt in (False, True))
+            before, marker, _ = self._write(_TRIAL).partition(_CLOSE)
+        except BadRow:  # This template needs more, such as a system message.
+            return ""
+        opening = before[len(prompt) :] if marker and before.startswith(prompt) else ""
+        # Where a template writes no prompt, this is the assistant's heading, and no part of an answer.
+        return "" if prompt == bare and opening.strip() else opening
+
     def _find_ending(self) -> str:
         """What follows a last answer, up to its first special token. It is empty if there is no such token."""
         try:
-            text = self._write([{"role": "user", "content": "?"}, {"role": "assistant", "content": _CLOSE}])
-        except BadRow:  # This template needs more, such as a system message.
+            text = self._write(_TRIAL)
+        except BadRow:
             return ""
         tail = text.partition(_CLOSE)[2]
         special = self._special.search(tail)
         return tail[: special.end()] if special else ""
+
+    def _start_of_turn(self, text: str, start: int) -> int:
+        return start - len(self._opening) if text.endswith(self._opening, 0, start) else start
 
     def _end_of_turn(self, text: str, end: int) -> int:
         if self._ending and text.startswith(self._ending, end):
@@ -67,15 +89,15 @@ class ChatTemplate:
         special = self._special.match(text, following)
         return special.end() if special else end + 1  # with no special token, the next one ends the turn
 
-    def _marked_answers(self, conversation: Conversation, text: str) -> list[Span] | None:
+    def _marked_answers(self, conversation: Conversation, text: str, trim: bool = False) -> list[Span] | None:
         """The counted messages' contents, or None unless they are all that those turns hold, and arrive unchanged."""
         marked = list(conversation.messages)
         for index in conversation.counted:
             message, content = marked[index], str(marked[index]["content"])
             if any(message.get(key) for key in ("tool_calls", "reasoning_content", "reasoning", "thinking")):
                 return None
-            # Markers go inside the spaces around an answer, which many templates trim.
-            marked[index] = message | {"content": content.replace(content.strip(), _OPEN + content.strip() + _CLOSE, 1)}
+            answer = content.strip() if trim else content
+            marked[index] = message | {"content": content.replace(answer, _OPEN + answer + _CLOSE, 1)}
         marked_text = self._write(marked, conversation.tools)
         markers = list(_MARKER.finditer(marked_text))
         if [marker[0] for marker in markers] != [_OPEN, _CLOSE] * len(conversation.counted):
@@ -83,8 +105,7 @@ class ChatTemplate:
         if _MARKER.sub("", marked_text) != text:
             return None
         places = [marker.start() - earlier for earlier, marker in enumerate(markers)]
-        contents = [str(conversation.messages[index]["content"]) for index in conversation.counted]
-        return [_with_spaces(text, span, content) for span, content in zip(zip(places[::2], places[1::2]), contents)]
+        return list(zip(places[::2], places[1::2]))
 
     def _turn_after_prompt(self, conversation: Conversation, index: int, text: str) -> Span:
         messages, tools = conversation.messages, conversation.tools
@@ -100,14 +121,3 @@ class ChatTemplate:
             f"the chat template rewrites what comes before message {index + 1}, so that turn cannot be found. "
             'Give each answer a row of its own, with "prompt" and "completion"'
         )
-
-
-def _with_spaces(text: str, span: Span, content: str) -> Span:
-    """Widens the span of a stripped content by the spaces around it, where the template has kept them."""
-    start, end = span
-    before, _, after = content.partition(content.strip())
-    if text.endswith(before, 0, start):
-        start -= len(before)
-    if text.startswith(after, end):
-        end += len(after)
-    return start, end

@@ -172,18 +172,30 @@ def _bounded_lines(file: DataFile, stream: TextIO) -> Iterator[str]:
 
 def _find_header(file: DataFile, lines: list[str]) -> tuple[int, str, list[str]]:
     """How many lines are above the first that names the columns of a row; its delimiter; and its names."""
-    for above, line in enumerate(lines):
-        for delimiter in ",;\t":
-            names = [normal_name(cell) for cell in next(csv.reader([line], delimiter=delimiter))]
-            if "messages" in names or "text" in names or {"prompt", "completion"} <= set(names):
-                if twice := sorted(name for name in _COLUMNS if names.count(name) > 1):
-                    raise file.refusal(f"line {above + 1}", f'two columns are named "{twice[0]}". Rename one')
-                return above, delimiter, names
+    filled = [above for above, line in enumerate(lines) if line.strip(",; \t\n")]
+    for above, following in itertools.zip_longest(filled, filled[1:]):
+        if not (header := _as_header(lines[above])):
+            continue
+        delimiter, names = header
+        if sum(map(bool, names)) == 1 and following and _as_header(lines[following]):
+            continue  # a title, such as "Text"
+        if twice := sorted(name for name in _COLUMNS if names.count(name) > 1):
+            raise file.refusal(f"line {above + 1}", f'two columns are named "{twice[0]}". Rename one')
+        return above, delimiter, names
     first = next(line.strip() for line in lines if line.strip())
     raise Refusal(
         f"{file} is neither JSON nor CSV with a header that names its columns: it begins {first[:60]!r}. "
         f"{WANTED}. For plain text, use --text."
     )
+
+
+def _as_header(line: str) -> tuple[str, list[str]] | None:
+    """The delimiter with which a line names the columns of a row, and those names."""
+    for delimiter in ",;\t":
+        names = [normal_name(cell) for cell in next(csv.reader([line], delimiter=delimiter))]
+        if "messages" in names or "text" in names or {"prompt", "completion"} <= set(names):
+            return delimiter, names
+    return None
 
 
 def _parquet_records(file: DataFile) -> Iterator[Record]:

@@ -63,7 +63,8 @@ def holds_rows(file: DataFile) -> bool:
         fields = _fields(record) if isinstance(record, dict) else {}
         chats = str(fields.get("messages") or fields.get("conversations") or "")
         is_json = file.head().decode("utf-8-sig", "replace").lstrip().startswith(("{", "[", "PAR1"))
-        return chats.startswith("[") or {"prompt", "completion"} <= fields.keys() or (is_json and "text" in fields)
+        is_exchange = {"prompt", "completion"} <= fields.keys() or {"role", "content"} <= fields.keys()
+        return chats.startswith("[") or is_exchange or (is_json and "text" in fields)
     return False
 
 
@@ -101,6 +102,8 @@ def _conversation(context: list[Message], messages: list[Message], tools: list[o
     everything = context + messages
     if sum(len(str(message["content"])) for message in everything) > MAX_ROW:
         raise BadRow(TOO_LONG)
+    if not counted and any(message["role"] == "assistant" for message in messages):
+        raise BadRow('each of its answers has "weight": 0, so there is nothing to learn')
     if not counted:
         raise BadRow('it has no message with the role "assistant", so there is nothing to learn')
     for index in counted:

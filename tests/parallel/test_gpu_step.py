@@ -58,6 +58,20 @@ def test_a_unit_takes_one_launch_each_way(gpus, sizes):
     gpus(run, 2)
 
 
+def test_blocks_are_joined_only_on_request(gpus):
+    def run(world):
+        def buckets(model, config=None):
+            plan = sm.shard(model, config=config).sharding_plan.fsdp
+            return len({entry.bucket for name, entry in plan.items() if ".layers." in name})
+
+        with sm.empty_init():
+            empty = models.llama(num_hidden_layers=LAYERS, **EVEN)
+        assert buckets(llama(EVEN)) == buckets(empty) == LAYERS
+        assert buckets(llama(EVEN), sm.FSDPConfig(bucket_mb=25)) == buckets(llama(EVEN).cpu()) == 1
+
+    gpus(run, 2)
+
+
 def peak_of(shard, sizes):
     gc.collect()
     before = torch.cuda.memory_allocated()
@@ -75,7 +89,7 @@ def fsdp2(model):
 @pytest.mark.parametrize("sizes", [EVEN, UNEVEN], ids=["even", "uneven"])
 def test_peak_memory_is_no_more_than_fsdp2s(gpus, sizes):
     def run(world):
-        ours = peak_of(lambda model: sm.shard(model, config=A_BUCKET_FOR_EACH_UNIT), sizes)
+        ours = peak_of(sm.shard, sizes)
         dist.init_process_group("nccl")
         # FSDP2 frees gradients with no `record_stream`, trusting that their stream always waits before it allocates.
         with watch(expect_faults=True):

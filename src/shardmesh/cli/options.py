@@ -68,7 +68,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
     add("--activation-checkpointing", action="store_true", help="recompute each block in backward")
     add("--no-reshard", action="store_true", help="keep gathered weights from forward until backward")
     add("--offload", action="store_true", help="keep shards and optimizer state in host memory")
-    add("--bucket-mb", type=number, default=25, metavar="MIB", help="size of one exchange")
+    add("--bucket-mb", type=number, metavar="MIB", help="size of one exchange; by default up to 25")
     add("--prefetch", type=whole, default=1, metavar="N", help="buckets gathered ahead")
     _add_backend(add)
     add("--cpu", action="store_true", help="use no GPU, even if there are some")

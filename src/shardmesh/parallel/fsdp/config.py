@@ -33,7 +33,8 @@ class FSDPConfig:
     reduce_dtype: the dtype in which gradients are averaged. `None` is each parameter's own.
     activation_checkpointing: recompute each unit during backward.
     offload: keep shards, their gradients and their optimizer state in host memory.
-    bucket_mb: neighbouring units travel together while they fit in this many MiB.
+    bucket_mb: neighbouring units travel together while they fit in this many MiB. `None` is 25, and on a GPU no more
+        than the largest block.
     prefetch: how many buckets are gathered ahead of their use.
     device: where the model computes. `None` is where its parameters are.
     """
@@ -46,7 +47,7 @@ class FSDPConfig:
     reduce_dtype: torch.dtype | None = None
     activation_checkpointing: bool = False
     offload: bool = False
-    bucket_mb: float = 25
+    bucket_mb: float | None = None
     prefetch: int = 1
     device: torch.device | str | None = None
 
@@ -70,7 +71,7 @@ class FSDPConfig:
             _require(valid, field, dtype, "None, torch.float16, torch.bfloat16, torch.float32 or torch.float64")
         for field in ("reshard_after_forward", "activation_checkpointing", "offload"):
             _require(isinstance(getattr(self, field), bool), field, getattr(self, field), "True or False")
-        valid = isinstance(self.bucket_mb, int | float) and self.bucket_mb >= 0
+        valid = self.bucket_mb is None or (isinstance(self.bucket_mb, int | float) and self.bucket_mb >= 0)
         _require(valid, "bucket_mb", self.bucket_mb, "a number of MiB, 0 or more")
         _require(isinstance(self.prefetch, int) and self.prefetch >= 0, "prefetch", self.prefetch, "a count, 0 or more")
         if self.device is not None:

@@ -22,6 +22,8 @@ from shardmesh.parallel.stationary import Stationary
 from shardmesh.parallel.subclasses import why_whole
 from shardmesh.tensor import local_of
 
+_BUCKET_BYTES = 25 * 2**20
+
 
 @dataclass(frozen=True)
 class ParameterPlan:
@@ -92,7 +94,7 @@ class FSDPPlan(Mapping[str, ParameterPlan]):
         strategies = [ShardingStrategy.FULL if key in self.stationary else its for key, its in zip(layers, strategies)]
         layerwise = [strategy is ShardingStrategy.LAYERWISE for strategy in strategies]
         owner_of = _balance(_totals(itertools.compress(zip(layers, sizes), layerwise)), ranks)
-        bucket_of = _buckets(_totals(zip(zip(layers, kept), sizes)), config.bucket_mb * 2**20, self.stationary)
+        bucket_of = _buckets(_totals(zip(zip(layers, kept), sizes)), _bucket_limit(units, config), self.stationary)
 
         self.ranks = ranks
         self._entries: dict[str, ParameterPlan] = {}
@@ -218,6 +220,20 @@ def _balance(layers: Counter[str], ranks: int) -> dict[str, int]:
         load, owners[layer] = loads[0]
         heapq.heapreplace(loads, (load + size, owners[layer]))
     return owners
+
+
+def _bucket_limit(units: list[Unit], config: FSDPConfig) -> float:
+    """In bytes. Several buckets are whole at a time, so joining blocks costs memory, of which a GPU has little."""
+    if config.bucket_mb is not None:
+        return config.bucket_mb * 2**20
+    if config.device is not None:
+        on_gpu = torch.device(config.device).type == "cuda"
+    else:  # A model that has no memory yet gets it on the GPU, if there is one.
+        kinds = {site.parameter.device.type for unit in units for site in unit.sites}
+        on_gpu = torch.cuda.device_count() > 0 if kinds == {"meta"} else "cuda" in kinds
+    blocks = [{id(site.parameter): site.parameter for site in unit.sites} for unit in units if on_gpu and unit.is_block]
+    largest = max((sum(x.numel() * x.element_size() for x in block.values()) for block in blocks), default=math.inf)
+    return min(largest, _BUCKET_BYTES)
 
 
 def _buckets(layers: Counter[tuple[str, bool]], limit: float, alone: Container[str]) -> dict[tuple[str, bool], int]:

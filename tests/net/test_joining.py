@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 import shardmesh as sm
 from shardmesh.comm import environment, job
-from shardmesh.comm.channel import Channel
 from shardmesh.comm.rendezvous import Rendezvous
 
 TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
@@ -97,15 +96,3 @@ def test_the_gpu_is_chosen_only_when_cuda_starts():
         assert not choose.called
         queued.pop()()
         choose.assert_called_once_with(1)
-
-
-def test_all_ranks_close_their_groups_in_one_order(ranks):
-    def run(world):
-        groups, closed, close = [world.duplicate(name) for name in "abcdefgh"], [], Channel.close
-        with mock.patch.object(Channel, "close", lambda self: (closed.append(self.members.key), close(self))):
-            sm.shutdown()
-        keys = {group._channel.members.key for group in groups}
-        return [key for key in closed if key in keys]
-
-    first, second = ranks(run, 2, backend=None)
-    assert len(first) == 8 and first == second

@@ -18,7 +18,8 @@ def test_a_whole_job_between_hosts_unpickles_nothing(ranks, tmp_path):
         model = sm.materialize(sm.shard(model, mesh))
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(2):
-            backward(model, step)
+            with sm.trace():
+                backward(model, step)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -30,6 +31,8 @@ def test_a_whole_job_between_hosts_unpickles_nothing(ranks, tmp_path):
         world.gather(world.scatter(x if world.rank == 0 else None))
         world.all_gather_list(x[: world.rank])
         world.all_to_all(x, split_sizes=[1] * 4)
+        line = sm.DeviceMesh({"dp": 4})
+        assert sm.DTensor.from_local(x[: world.rank], line, [sm.Shard(0)]).full_tensor().shape == (6,)
         with pytest.raises(sm.RankMismatchError):
             world.duplicate("odd").all_reduce(x[: world.rank])
 

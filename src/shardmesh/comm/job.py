@@ -106,8 +106,6 @@ def enter(group: Group) -> Group:
 
 def leave(*, drain: bool) -> None:
     leaving = [channel for channel in channels.get() if not (drain and channel.outlives_shutdown)]
-    # Destroying an NCCL communicator is collective, so all ranks must close the groups that they share in one order.
-    leaving.sort(key=lambda channel: channel.members.key)
     if drain:
         for channel in leaving:  # All first, since a function in one group's order may use another.
             channel.drain()

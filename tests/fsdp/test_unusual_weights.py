@@ -123,6 +123,28 @@ def test_what_cannot_be_cut_stays_whole_and_gets_the_mean_gradient(ranks, comput
     ranks(run, 2, backend=backend)
 
 
+@pytest.mark.parametrize("name", ["sparse", "wrapped"])
+@pytest.mark.parametrize("use", ["grad", "inputs", "register_hook", "register_post_accumulate_grad_hook"])
+def test_nothing_sees_one_ranks_gradient_of_what_stays_whole(ranks, use, name):
+    def run(world):
+        model, seen = sm.shard(Uncuttable().requires_grad_(use != "register_hook")), []
+        model.requires_grad_(True)
+        parameter, loss = getattr(model, name), model(torch.ones(4, 5).double()).sum()
+        with pytest.raises(RuntimeError, match=f"cannot shard '{name}'"):
+            if use == "grad":
+                torch.autograd.grad(loss, [parameter, model.block[0].weight])
+            elif use == "inputs":
+                loss.backward(inputs=[parameter])
+            else:
+                getattr(parameter, use)(seen.append)
+                loss.backward()
+        assert not seen
+        sm.unshard(model)
+        torch.autograd.grad(model(torch.ones(4, 5).double()).sum(), [parameter])
+
+    ranks(run, 2)
+
+
 @pytest.mark.parametrize("library", ["torchao", "bitsandbytes"])
 def test_quantised_layers_beside_trained_ones(ranks, library):
     def build():

@@ -91,6 +91,14 @@ def will_accumulate(accumulator: Node) -> bool:
     return accumulates_everywhere() or torch._C._will_engine_execute_node(accumulator)
 
 
+def is_captured() -> bool:
+    """In a leaf's hook: whether its gradient goes to `autograd.grad`, which `accumulates_everywhere` misses there."""
+    try:
+        return not torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:  # which it raises for just that case
+        return True
+
+
 def edge_to(wrapper: Tensor) -> GradientEdge:
     """The edge into a wrapper subclass itself, rather than into the tensor that it wraps."""
     with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
@@ -120,6 +128,10 @@ def divert_gradients(wrapper: Tensor, take: Callable[[Tensor, Tensor], None] | N
 
 def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def count_gradient_hooks(leaf: Tensor) -> int:
+    return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -72,6 +72,7 @@ class Schedule:
         self.ran_untracked = False  # whether this forward has used a trained weight with gradients off
         self._backward: object | None = None  # stands for the backward pass that `join` opened
         self._leaving = threading.RLock()
+        unsharded.watch(self.join)
 
     @property
     def is_computing(self) -> bool:
@@ -106,6 +107,7 @@ class Schedule:
     def restore(self) -> None:
         """Makes the parameters what they were before `place`."""
         self._residency.clear()
+        self._unsharded.unwatch()
         self._storage.restore(sorted(self._bucket_of, key=lambda weight: weight.index))
         self.closed = True
 
@@ -267,6 +269,7 @@ class Schedule:
         self._rounds.wait_until_idle()
         self.shared.check_not_overtaken()
         self._residency.release()
+        self._unsharded.watch(self.join)
         self.ran_untracked = False
         self._set_context(phase, part)
         unpublished = self.shared.is_stale()

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -78,8 +77,6 @@ class Sharding:
         self.schedule = Schedule(buckets, unsharded, self._groups, config, self.entry.replicas)
         self._owner = ParameterOwner(self._weights, self.schedule, self._allocate)
         self.passes = Passes(model, self.schedule, model.parameters(), mesh.size == 1)
-        join = partial(_call_if_alive, weakref.WeakMethod(self.passes.join_backward))
-        self._hooks = [x.register_post_accumulate_grad_hook(join) for x in whole.values() if x.requires_grad]
 
         self._adopt_gradients()
         empty = [weight for weight in self._weights if weight.local.is_meta]
@@ -192,8 +189,6 @@ class Sharding:
         self.entry.replicas.compare_before_unsharding()
         for weight in self._weights:
             divert_gradients(weight.parameter, None)
-        for hook in self._hooks:
-            hook.remove()
         self.schedule.restore()
         for stand_in in reversed(self._stand_ins):
             stand_in.remove()
@@ -268,9 +263,3 @@ def _check_input_but_for_dtype(module: nn.RNNBase, input: torch.Tensor, batch_si
     """A recurrent layer compares its input's dtype with that of its master weights."""
     like = torch.empty(input.shape, dtype=next(module.parameters()).dtype, device="meta")
     type(module).check_input(module, like, batch_sizes)
-
-
-def _call_if_alive(method: weakref.WeakMethod, parameter: torch.Tensor) -> None:
-    """A hook that held its object would keep the model from ever being freed."""
-    if (bound := method()) is not None:
-        bound(parameter)

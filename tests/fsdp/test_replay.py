@@ -1,12 +1,14 @@
 """A step that repeats the last needs few exchanges, and one that does not is still right."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import shardmesh as sm
+from shardmesh.parallel.fsdp.buckets import Bucket
 from tests.fsdp.parity import assert_same, everywhere, pair, plain_loss, stack, train
 from tests.fsdp.test_control_flow import PATHS, Routed, along
 
@@ -86,3 +88,28 @@ def test_errors_in_a_replayed_step_reach_every_rank(ranks, fault, backend):
         assert_same(model, reference)
 
     ranks(run, 2, backend=backend)
+
+
+@everywhere
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"replica": 2, "dp": 2}], ids="-".join)
+def test_a_rank_that_runs_out_of_memory_within_a_round_fails_all(ranks, axes, backend):
+    def run(world):
+        model, _ = pair(stack, sm.DeviceMesh(axes))
+        plain_loss(model, world.rank, 0).backward()
+        loss, reduce = plain_loss(model, world.rank, 1), Bucket.reduce
+
+        def reduce_or_fail(bucket, *arguments):
+            if world.rank == 1 and bucket.index == 2:
+                raise torch.OutOfMemoryError("out of memory")
+            return reduce(bucket, *arguments)
+
+        with mock.patch.object(Bucket, "reduce", reduce_or_fail), pytest.raises(Exception) as caught:
+            loss.backward()
+        with pytest.raises(sm.CommunicationError):
+            plain_loss(model, world.rank, 2)
+        assert world.rank == 1 or isinstance(caught.value, sm.CommunicationError)
+        return str(caught.value)
+
+    messages = ranks(run, 2 ** len(axes), backend=backend)
+    assert "out of memory" in messages.pop(1)
+    assert all("rank 1" in message or "NCCL failed" in message for message in messages), messages

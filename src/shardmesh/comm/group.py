@@ -89,6 +89,11 @@ class Group:
         """Finishes this rank's asynchronous collectives, and leaves the group. Closing twice is harmless."""
         self.__exit__(None)
 
+    def abort(self, cause: BaseException) -> None:
+        """Leaves the group at once, cutting short what is under way. Later calls raise an error that names `cause`."""
+        if self.is_member:
+            self._channel.fail(cause)
+
     @property
     def closed(self) -> bool:
         """Whether this rank has left the group, or an error has closed it."""

@@ -39,3 +39,7 @@ class Groups:
         for group in (self.everyone, self.shards, self.replicas):
             if group is not None:
                 group.close()
+
+    def abort(self, cause: BaseException) -> None:
+        for group in filter(None, (self.everyone, self.shards, self.replicas)):
+            group.abort(cause)

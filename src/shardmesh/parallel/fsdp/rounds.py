@@ -211,6 +211,19 @@ class Rounds:
 
     @torch.no_grad()
     def _serve(self, wish: _Wish) -> Served:
+        """A rank that skips a collective, as when it runs out of memory, must not go on: no header would show that it
+        is a call ahead of the others. Aborting also frees the streams that wait for a rank which is gone.
+        """
+        try:
+            return self._run_rounds(wish)
+        except BaseException as error:
+            if not self._ended_in_error:  # which all ranks do at the same point
+                self._group.abort(error)
+                for bucket in self._buckets:
+                    bucket.weights[0].groups.abort(error)
+            raise
+
+    def _run_rounds(self, wish: _Wish) -> Served:
         """Runs rounds until one has had this rank's request."""
         served, replay = Served([], [], [], []), self._replay
         self._ended_in_error = False

@@ -93,6 +93,10 @@ class Bucket:
         part = weight.local.detach().to(weight.device)
         return self._groups.shards.all_gather(part, sizes=weight.plan.rows, label=self.label)
 
+    def abort(self, cause: BaseException) -> None:
+        """Leaves the groups over which it travels."""
+        self._groups.abort(cause)
+
     def reduce_dtype(self, weight: Weight) -> torch.dtype:
         return weight.plan.dtype if weight.plan.dtype.is_complex else self._reduce_dtype or weight.plan.dtype
 

@@ -220,7 +220,7 @@ class Rounds:
             if not self._ended_in_error:  # which all ranks do at the same point
                 self._group.abort(error)
                 for bucket in self._buckets:
-                    bucket.weights[0].groups.abort(error)
+                    bucket.abort(error)
             raise
 
     def _run_rounds(self, wish: _Wish) -> Served:

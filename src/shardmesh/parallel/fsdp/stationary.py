@@ -66,6 +66,11 @@ class StationaryBucket(Bucket):
         parts = self._reduce_shares(staying, gradients) if staying else []
         return answer, Reduction([*whole.weights, *staying], [*whole.parts, *parts], set(), None)
 
+    def abort(self, cause: BaseException) -> None:
+        super().abort(cause)
+        for group in filter(None, (self.axis, self._holders)):
+            group.abort(cause)
+
     @functools.cached_property
     def _shares(self) -> dict[Weight, tuple[int, tuple[int, ...]]]:
         """For each weight that stays, the first row of this rank's share, and how many rows each holder has."""

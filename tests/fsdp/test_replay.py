@@ -9,7 +9,7 @@ from torch import nn
 
 import shardmesh as sm
 from shardmesh.parallel.fsdp.buckets import Bucket
-from tests.fsdp.parity import assert_same, everywhere, pair, plain_loss, stack, train
+from tests.fsdp.parity import NCCL, assert_same, everywhere, pair, plain_loss, stack, train
 from tests.fsdp.test_control_flow import PATHS, Routed, along
 
 
@@ -111,5 +111,6 @@ def test_a_rank_that_runs_out_of_memory_within_a_round_fails_all(ranks, axes, ba
         return str(caught.value)
 
     messages = ranks(run, 2 ** len(axes), backend=backend)
-    assert "out of memory" in messages.pop(1)
-    assert all("rank 1" in message or "NCCL failed" in message for message in messages), messages
+    assert "out of memory" in messages[1]
+    # NCCL names nobody, and a rank that was not waiting for rank 1 names the one that it was waiting for.
+    assert backend == NCCL or "rank 1" in messages[0], messages

@@ -368,6 +368,13 @@ class Channel:
         for transport in (*self._devices.values(), self.host):
             transport.close(error)
 
+    def abort(self, cause: BaseException) -> None:
+        """Fails for a cause from outside. Peers are not handed another group's error, whose ranks are that group's."""
+        if self.error is None:
+            self.fail(self.host.closed(f"a call was cut short by {cause!r}"))
+            if isinstance(cause, CommunicationError):
+                self.error = copy.copy(cause)
+
     def drain(self) -> None:
         """Waits for the asynchronous calls and the GPU's work, but not for a barrier that was only tried."""
         if self.error is not None:

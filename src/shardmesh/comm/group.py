@@ -92,7 +92,7 @@ class Group:
     def abort(self, cause: BaseException) -> None:
         """Leaves the group at once, cutting short what is under way. Later calls raise an error that names `cause`."""
         if self.is_member:
-            self._channel.fail(cause)
+            self._channel.abort(cause)
 
     @property
     def closed(self) -> bool:

@@ -80,7 +80,7 @@ def _reached(name: str, parameter: weakref.ref, weak_join: weakref.WeakMethod, _
             "Call loss.backward(), and read the parameter's .grad."
         )
     join()  # First, so that the ranks which did not use the parameter hear of the error below.
-    if count_gradient_hooks(parameter()) > 1:
+    if (leaf := parameter()) is not None and count_gradient_hooks(leaf) > 1:
         raise RuntimeError(
             f"{reason}, so its gradient hook would see this rank's alone. "
             "Remove the hook, and read or change the parameter's .grad after backward."

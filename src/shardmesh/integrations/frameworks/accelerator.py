@@ -21,14 +21,15 @@ from shardmesh._nested import map_tensors
 from shardmesh.checkpoint import load, save
 from shardmesh.comm import Group
 from shardmesh.comm.agreement import all_gather_json, raising_together
-from shardmesh.integrations.frameworks.compatibility import refuse
+from shardmesh.integrations.frameworks.compatibility import refuse, require_methods
 from shardmesh.integrations.frameworks.sharder import MeshLike, Sharder, no_sync
 from shardmesh.integrations.frameworks.whole import accept_whole_state, gather_rows, whole, whole_on_host
 from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.fsdp import FSDPConfig
-from shardmesh.parallel.random import RandomState
 
 T = TypeVar("T")
+
+require_methods(AcceleratorState, "accelerate", _reset_state="")
 
 STATE_FOLDER = "sharded_state"
 """The checkpoint of `sm.save` inside a framework's own."""
@@ -120,8 +121,7 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
-        if (peers := self.sharder.same_batch_group).size > 1:  # They must shuffle and augment alike.
-            RandomState(None, python=True).adopt_first(peers)
+        self.sharder.share_random_state()
         return self.dispatch_to_data_ranks(super().prepare_data_loader(data_loader, *args, **kwargs))
 
     def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
@@ -234,6 +234,7 @@ class Accelerator(accelerate.Accelerator):
 
         with self.register_load_state_pre_hook(load_shards), setting(self, _optimizers=list(self._optimizers)):
             super().load_state(input_dir, *args, **kwargs)
+        self.sharder.share_random_state()  # Each rank has read its own, perhaps from another mesh.
 
 
 class _Scheduler(AcceleratedScheduler):

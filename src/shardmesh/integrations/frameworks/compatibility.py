@@ -4,7 +4,7 @@ import importlib.metadata
 import inspect
 from collections.abc import Mapping
 
-_TESTED = {"lightning": "2.6", "transformers": "5.27"}
+_TESTED = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27"}
 
 
 def require_methods(owner: type, package: str, **methods: str) -> None:

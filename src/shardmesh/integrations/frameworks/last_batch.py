@@ -31,12 +31,13 @@ class _Unfilled(BatchSamplerShard):
 
 def remove_filling(loader: DataLoader[Any]) -> None:
     """Changes a prepared loader, if it makes batches of one size from each of its samples once."""
-    shard = loader.batch_sampler
+    shard: Any = loader.batch_sampler
     if type(shard) is not BatchSamplerShard or type(shard.batch_sampler) is not BatchSampler or shard.drop_last:
         return
     sampler, dataset = shard.batch_sampler.sampler, loader.dataset
     if isinstance(sampler, Sized) and isinstance(dataset, Sized) and len(sampler) == len(dataset) > 0:
-        vars(loader.base_dataloader)["batch_sampler"] = _Unfilled(shard, len(dataset))  # type: ignore[attr-defined]
+        inner: object = vars(loader)["base_dataloader"]
+        vars(inner)["batch_sampler"] = _Unfilled(shard, len(dataset))  # A DataLoader refuses the assignment.
 
 
 def weight_of_latest_batch(state: GradientState) -> float:

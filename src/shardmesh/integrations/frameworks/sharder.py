@@ -14,6 +14,7 @@ from shardmesh.layout import DeviceMesh
 from shardmesh.parallel.apply import as_mesh
 from shardmesh.parallel.entry import Entry
 from shardmesh.parallel.fsdp import FSDPConfig
+from shardmesh.parallel.random import RandomState
 
 MeshLike = DeviceMesh | Mapping[str, int] | None
 
@@ -63,6 +64,11 @@ class Sharder:
 
     def _along(self, axes: tuple[str, ...]) -> Group:
         return self.mesh.group(*axes) if axes else alone()
+
+    def share_random_state(self) -> None:
+        """The ranks that take one batch must shuffle, mask and augment it alike."""
+        if self.same_batch_group.size > 1:
+            RandomState(None, python=True).adopt_first(self.same_batch_group)
 
     def follow(self, model: nn.Module) -> None:
         """Lets a model that is sharded already decide what the user has left open."""

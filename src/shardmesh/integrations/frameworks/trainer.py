@@ -49,6 +49,7 @@ require_methods(
     _load_best_model="",
     _load_from_checkpoint="resume_from_checkpoint model",
     _load_optimizer_and_scheduler="checkpoint",
+    _load_rng_state="checkpoint",
     _move_model_to_device="model device",
     _save="output_dir state_dict",
     _save_optimizer_and_scheduler="output_dir",
@@ -116,7 +117,7 @@ class ShardedTrainer(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sharder = Sharder(*self._sharding)
-        world = self._sharder.join()
+        self._sharder.join()
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, nn.Module):
                 self._sharder.follow(argument)
@@ -126,12 +127,24 @@ class ShardedTrainer(Trainer):
         model = args[0] if args else kwargs.get("model")
         if kwargs.get("peft_config") is not None and isinstance(model, nn.Module) and is_sharded(model):
             unshard(model)  # Adapters must be there before the model is sharded.
-        # What the class loads by name stays in its files while the class changes it, and is read as it is sharded.
-        with Files() as files, loading_lazily(files) if world.size > 1 else contextlib.nullcontext():
+        with self._loading_lazily():
             with trl.gathering_over_data_ranks(self):
                 super().__init__(*args, **kwargs)
-            if self.model_init is None:  # Otherwise `train` builds another.
+            if self.model_init is None:
                 self.accelerator.shard(self.model)
+
+    @contextlib.contextmanager
+    def _loading_lazily(self) -> Iterator[None]:
+        """What is loaded by name stays in its files while it is changed, and is read as it is sharded."""
+        with Files() as files, loading_lazily(files) if self._sharder.join().size > 1 else contextlib.nullcontext():
+            yield
+
+    def call_model_init(self, trial: object = None) -> nn.Module:
+        with self._loading_lazily():
+            model = super().call_model_init(trial)
+            if getattr(self, "is_in_train", False):  # The constructor builds one too, only to inspect it.
+                self.accelerator.shard(model)
+        return model
 
     def _adopt(self, args: TrainingArguments) -> None:
         """Makes the arguments describe this job. They may have been made before it started."""
@@ -244,10 +257,12 @@ class ShardedTrainer(Trainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if state_dict is None and not (isinstance(model, PreTrainedModel) or _is_peft(model)):
             state_dict = whole_on_host(model.state_dict(keep_vars=True), self.args.should_save)
+        averages = self._averages_counts or self.args.average_tokens_across_devices  # as the user set it
         # With this flag, Trainer calls `save_pretrained` on every rank.
         with (
             raising_together(self.accelerator.mesh.group(), "save_model"),
             setting(self, is_distributed_loading_by_transformers=True),
+            setting(self.args, average_tokens_across_devices=averages),
         ):
             super()._save(output_dir, state_dict)
 
@@ -267,6 +282,10 @@ class ShardedTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not _has_shards(resume_from_checkpoint):  # Otherwise the weights come with the optimizer.
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        self._sharder.share_random_state()  # Each rank has read its own, perhaps from another mesh.
 
     def _load_best_model(self) -> None:
         self.accelerator.mesh.group().barrier(label="load_best_model_at_end")

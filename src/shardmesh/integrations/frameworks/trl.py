@@ -17,7 +17,16 @@ def count_data_ranks(args: Any, data_size: int) -> None:
     """The configs of GRPO and RLOO derive how many completions are made at once from the number of processes."""
     if getattr(args, "generation_batch_size", None) is None or not hasattr(args, "steps_per_generation"):
         return
-    args.generation_batch_size = args.per_device_train_batch_size * data_size * args.steps_per_generation
+    each_step = args.per_device_train_batch_size * data_size
+    wanted = each_step * args.steps_per_generation
+    if args.generation_batch_size != wanted and args.steps_per_generation != args.gradient_accumulation_steps:
+        raise ValueError(
+            f"{type(args).__name__} has generation_batch_size={args.generation_batch_size} and steps_per_generation="
+            f"{args.steps_per_generation}. One was derived from the number of processes, but on this mesh a step "
+            f"takes {each_step} completions. After making the config, set args.generation_batch_size = {wanted}, or "
+            f"args.steps_per_generation = args.generation_batch_size // {each_step}."
+        )
+    args.generation_batch_size = wanted
     sizes = {"generation": (args.generation_batch_size, args.num_generations)}
     if args.eval_strategy != "no":
         sizes["evaluation"] = (

@@ -61,8 +61,9 @@ class ShardedStrategy:
 
     def process_dataloader(self, dataloader: Any) -> Any:
         """Workers of the ranks that take one batch must draw the same numbers."""
-        if getattr(getattr(dataloader, "worker_init_fn", None), "func", None) is pl_worker_init_function:
-            dataloader.worker_init_fn = functools.partial(pl_worker_init_function, rank=self.mesh.data_rank)
+        seeder = getattr(dataloader, "worker_init_fn", None)
+        if isinstance(seeder, functools.partial) and seeder.func is pl_worker_init_function:
+            dataloader.worker_init_fn = functools.partial(seeder.func, rank=self.mesh.data_rank)
         return dataloader
 
     def _shard(self, model: nn.Module) -> None:

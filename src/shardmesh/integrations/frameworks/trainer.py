@@ -230,7 +230,7 @@ class ShardedTrainer(Trainer):
             count = self.accelerator.reduce(torch.as_tensor(count, device=device), "mean")
         return batches, count
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | float | None = None) -> Tensor:
         weight = self._weight_of(inputs)
         if num_items_in_batch is not None and weight not in (0, 1) and self._averages_counts:
             num_items_in_batch = num_items_in_batch * weight  # A loss that is divided by this needs no weight.

@@ -142,6 +142,14 @@ def test_refusals_leave_the_model_as_it_was(ranks):
     ranks(run, 2)
 
 
+def test_a_part_of_a_sharded_model_cannot_be_unsharded_alone(ranks):
+    def run(world):
+        with pytest.raises(ValueError, match="part of another model"):
+            sm.unshard(sm.shard(build())[0])
+
+    ranks(run, 2)
+
+
 def test_converting_the_wrapper_keeps_it(ranks):
     def run(world):
         model = sm.FSDP(build())

@@ -215,6 +215,7 @@ def test_pretrained_models_generate_the_same_tokens(ranks, name):
     def run(world):
         split = sm.parallelize(copies[world.rank], world)
         assert all(isinstance(p, sm.DTensor) for key, p in split.named_parameters() if p.ndim == 2 and "wpe" not in key)
+        split(**prompt)  # The first call makes the weights that are not split equal.
         with sm.comm.record() as calls:
             assert torch.equal(split.generate(**options), expected)
         assert counts(calls)["all_reduce"] == 8 * (2 * model.config.num_hidden_layers + 1)
@@ -223,11 +224,11 @@ def test_pretrained_models_generate_the_same_tokens(ranks, name):
     ranks(run, 2)
 
 
-def test_save_pretrained_refuses_shards(ranks, tmp_path):
+def test_save_pretrained_into_a_folder_for_each_rank_is_refused(ranks, tmp_path):
     model = zoo.build("llama")
 
     def run(world):
-        with pytest.raises(Exception, match=r"sm\.export"):
+        with pytest.raises(sm.CheckpointError, match="different paths"):
             sm.parallelize(copy.deepcopy(model), world).save_pretrained(tmp_path / str(world.rank))
 
     ranks(run, 2)

@@ -72,7 +72,7 @@ class Channel:
         self._observers = reports.observers.get()
         self.forward_numbers = itertools.count(1)
         """Numbers the differentiable calls, alike on every member."""
-        self.shortcuts = shortcuts_for(host, self.order, partial(collective, self), self.guard)
+        self.shortcuts = shortcuts_for(host, self.order, partial(collective, self), self.close_on_error)
         channels.get().add(self)
         if members.config.log:
             reports.start_logging()
@@ -130,7 +130,7 @@ class Channel:
         """Compares a header in the group's order, unreported. If that fails in the background, the next call raises."""
         self.insist()
         self.members.users.add(threading.current_thread())
-        compare = partial(self.guard, self.host.barrier, call)
+        compare = partial(self.close_on_error, self.host.barrier, call)
         (self.order.submit if async_op else self.order.run)(compare)
 
     def try_meeting(self, call: Call) -> Handle[None]:
@@ -277,17 +277,17 @@ class Channel:
             raise ValueError(f"collectives take CPU, CUDA and ROCm tensors, not tensors on {device}")
         if device not in self._devices:
             # A header of its own, or a rank that has used its device before would take this barrier for the call.
-            self.guard(self.host.barrier, Call(call.text, "(the first call on its device)"))
+            self.close_on_error(self.host.barrier, Call(call.text, "(the first call on its device)"))
             members = dataclasses.replace(self.child(), device=device)
-            self._devices[device] = self.guard(registry.connect, members, self.requested) or Staged(self.host)
+            self._devices[device] = self.close_on_error(registry.connect, members, self.requested) or Staged(self.host)
         elif not call.settled and not isinstance(self._devices[device], Staged):
-            self.guard(self.host.barrier, call)
+            self.close_on_error(self.host.barrier, call)
         return self._devices[device]
 
     def perform(self, call: Call, fn: Callable[..., T], *arguments: Any) -> T:
         """Makes a call on a transport, and reports it."""
         start = time.perf_counter()
-        result = self.guard(fn, *arguments)
+        result = self.close_on_error(fn, *arguments)
         self.report(call.name, call.label, call.nbytes, start)
         return result
 
@@ -299,7 +299,7 @@ class Channel:
                 reports.log(self.members.rank, done)
             reports.publish(done, self._observers)
 
-    def guard(self, fn: Callable[..., T], *arguments: Any) -> T:
+    def close_on_error(self, fn: Callable[..., T], *arguments: Any) -> T:
         """Makes a call on a transport. A failure leaves the ranks out of step, so it closes the group."""
         self.check_open()
         try:
@@ -327,7 +327,7 @@ class Channel:
             call.text = header.text
         received = bytearray(call.nbytes)
         tensors = [[packing.as_tensor(buffer)] for buffer in (bytearray(data), received)]
-        self.guard(self.host.all_gather, call, *tensors)
+        self.close_on_error(self.host.all_gather, call, *tensors)
         view, parts = memoryview(received), []
         for length in lengths:
             parts.append(view[:length])

@@ -620,7 +620,7 @@ class Group:
         name = name or f"{self.name}{own}"
 
         def run() -> Group:
-            channel.guard(channel.host.barrier, call)
+            channel.close_on_error(channel.host.barrier, call)
             if is_simulated():  # These ranks need no exchanges to find each other.
                 return Group(channel.child().select(own, name=name, backend=self.backend), backend)
             with channel.child().among(own, name=name, backend=self.backend) as members:

@@ -136,7 +136,9 @@ def connect(
     meeting = Rendezvous(store, rank, size, config.timeout)
     members = Members(name, rank, tuple(ranks or range(size)), config, meeting.key, store, meeting.exchange)
     group = Group(members, backend)
-    group._channel.guard(group._channel.host.barrier, Call("init"))  # The store's owner stays until all have read it.
+    group._channel.close_on_error(
+        group._channel.host.barrier, Call("init")
+    )  # The store's owner stays until all have read it.
     return group
 
 

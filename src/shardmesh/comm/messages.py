@@ -115,11 +115,11 @@ class Mail:
             envelope.bytes[: len(header.text)] = header.text
             if header.enclosed:
                 copy_bytes(envelope.address + len(header.text), payload.data_ptr(), header.nbytes)
-            channel.guard(self._host.send, envelope.tensor, to)
+            channel.close_on_error(self._host.send, envelope.tensor, to)
             if is_linked:
-                channel.guard(self._links.send, x.detach().clone() if payload is x else payload, to)
+                channel.close_on_error(self._links.send, x.detach().clone() if payload is x else payload, to)
             elif header.nbytes and not header.enclosed:
-                channel.guard((self._host if x.is_cpu else Staged(self._host)).send, payload.detach(), to)
+                channel.close_on_error((self._host if x.is_cpu else Staged(self._host)).send, payload.detach(), to)
         channel.report("send", label, header.nbytes, start)
 
     def peek(self, source: int) -> _Header:
@@ -127,7 +127,7 @@ class Mail:
         incoming = self._sources[source]
         if incoming.unread is None:
             envelope = incoming.envelope
-            self._channel.guard(self._host.recv, envelope.tensor, source)
+            self._channel.close_on_error(self._host.recv, envelope.tensor, source)
             incoming.unread = _parse(bytes(envelope.bytes[: envelope.bytes.index(b"\n") + 1]))
         return incoming.unread
 
@@ -154,7 +154,11 @@ class Mail:
                     f"out is {describe(out.dtype, out.shape)}, but rank {source} sent "
                     f"{describe(header.like.dtype, header.shape)}. The message is kept for the next recv."
                 )
-            x = incoming.early.popleft()[1].take() if incoming.early else channel.guard(self._read, source, out)
+            x = (
+                incoming.early.popleft()[1].take()
+                if incoming.early
+                else channel.close_on_error(self._read, source, out)
+            )
         if out is not None:
             if x is not out:
                 with torch.inference_mode():
@@ -202,7 +206,7 @@ class Mail:
                 with suppress(CommunicationError):  # The next recv meets the same error.
                     while self._channel.error is None and (incoming.unread or self._host.has_mail(source)):
                         stream = incoming.stream_on(self._links.device_for(source))
-                        read = functools.partial(self._channel.guard, self._read, source)
+                        read = functools.partial(self._channel.close_on_error, self._read, source)
                         incoming.early.append((self.peek(source), Arrival.on(stream, read)))
             finally:
                 incoming.reading.release()

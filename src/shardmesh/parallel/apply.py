@@ -22,7 +22,7 @@ from shardmesh.parallel.planning import complete, make_plan
 from shardmesh.parallel.tp.apply import split_model
 from shardmesh.parallel.tp.plan import KINDS, Kind
 from shardmesh.quantised import put_together, taking_apart
-from shardmesh.tensor import DTensor
+from shardmesh.tensor import DTensor, histories_of
 
 M = TypeVar("M", bound=nn.Module)
 B = TypeVar("B")
@@ -110,6 +110,11 @@ def unshard(model: M) -> M:
             entry.undo_all(module)
             for name in _ATTRIBUTES:
                 vars(module).pop(name, None)
+    if histories_of(list(model.parameters())):
+        raise ValueError(
+            f"This {type(model).__name__} was sharded as a part of another model, such as a PEFT wrapper. "
+            "Call sm.unshard on that one, before you take it apart."
+        )
     put_together(model)
     return model
 

@@ -98,7 +98,7 @@ class Check(Step):
         shared = SharedForward.of(module)
         if shared is None or shared.check is not self:
             if call.outer is None:
-                replicas.check_call("a call of the model", None, call.meets_data_ranks, call.summaries_agree)
+                replicas.check_call(call.label, None, call.meets_data_ranks, call.summaries_agree)
             return
         inputs = {"model.training": module.training}
         if shared.compares_arguments:

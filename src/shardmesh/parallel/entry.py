@@ -50,6 +50,7 @@ class Call(Scope):
     Attributes:
         outer: The call of `generate` that this forward belongs to.
         device: Where the model computes, if that may not be where its weights are stored.
+        label: What errors call it.
         meets_data_ranks: Whether the ranks with other batches all make this call too.
         summaries_agree: Whether they have met already, and compared `Replicas.summary` as they did.
     """
@@ -60,6 +61,7 @@ class Call(Scope):
         self.args, self.kwargs, self.outer = args, kwargs, outer
         self.thread = threading.get_ident()
         self.device: torch.device | None = None
+        self.label = "a call of the model"
         self.meets_data_ranks = self.summaries_agree = False
         self.holds_every_part = self.is_model and not self.is_generate
 

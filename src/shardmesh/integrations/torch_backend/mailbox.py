@@ -118,7 +118,7 @@ class Mailbox:
     def _serve(self, read: Callable[[_Request], None], request: _Request) -> None:
         try:
             while request in self._requests:
-                self._channel.guard(read, request)
+                self._channel.close_on_error(read, request)
         except BaseException as error:  # Even after Ctrl-C, or a second wait would never end.
             with self._matching:
                 if request not in self._requests:

@@ -36,6 +36,7 @@ class Passes(Step):
             training, part = module.training and not call.is_generate, self._numbers.get(module, 0)
             call.summaries_agree = call.enter_context(schedule.forward(training, part))
             call.meets_data_ranks = schedule.phase is Phase.FORWARD or schedule.is_remote
+            call.label = "FSDP training" if schedule.phase is Phase.FORWARD else "FSDP inference"
         call.device = schedule.device
 
     def no_sync(self) -> contextlib.AbstractContextManager[object]:

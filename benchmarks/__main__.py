@@ -23,6 +23,7 @@ RUNS = {
     "fine-tuning-smollm2": "fine_tuning --model smollm2",
     "fine-tuning-learning": "fine_tuning --learn",
     "large-file": "large_file --megabytes 100",
+    "trainer": "trainer",
     "tensor-parallel": "tensor_parallel",
     "experts": "experts",
     "dtensor": "dtensor",

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardmesh as sm
 from shardmesh.parallel.planning import make_plan
@@ -140,6 +141,21 @@ def test_refusals_leave_the_model_as_it_was(ranks):
             sm.shard(sm.shard(model))
 
     ranks(run, 2)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("backend", ["simulated", "gloo"])
+def test_a_checkpoint_inside_a_block(ranks, backend):
+    def run(world):
+        model, reference = pair({"dp": 2, "tp": 2}, lambda: nn.Sequential(*[Checkpointed(*block()) for _ in range(2)]))
+        backward_both(model, reference)
+        assert_gradients(model, reference)
+
+    ranks(run, 4, backend=backend)
 
 
 def test_a_part_of_a_sharded_model_cannot_be_unsharded_alone(ranks):

@@ -130,7 +130,7 @@ class Column(_Linear):
 
     @hide_from_compiler
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
+        x, weight, bias = _first(args, kwargs), _lent(self.module.weight), _lent(self.module.bias)
         self.check.note_input(self.name, x)
         if len(args) + len(kwargs) == 1 and (bias is None or self.is_local(bias)) and self.fits(x, weight):
             local = linear(self._shared(x), self.matrix(weight), None if bias is None else bias._local)
@@ -182,7 +182,7 @@ class Row(_Linear):
 
     @hide_from_compiler
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        x, weight, bias = _first(args, kwargs), self.module.weight, self.module.bias
+        x, weight, bias = _first(args, kwargs), _lent(self.module.weight), _lent(self.module.bias)
         self.check.note_input(self.name, x)
         if len(args) + len(kwargs) != 1 or not self.fits(x, weight):
             return self.handed_out(self.joined(self.own(*args, **kwargs)))
@@ -225,7 +225,7 @@ class Experts(Forward, SomeExperts):
 
     @hide_from_compiler
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        stacks = {name: attrgetter(name)(self.module) for name in self.stacks}
+        stacks = {name: _lent(attrgetter(name)(self.module)) for name in self.stacks}
         if not all(map(self.is_local, stacks.values())):
             return self.whole(self.own(*args, **kwargs))
         tokens, chosen, scores = map(self.whole, inspect.signature(self.own).bind(*args, **kwargs).args)
@@ -256,6 +256,18 @@ class Mixture(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         self.check.note_input(self.name, _first(args, kwargs))
         return map_tensors(lambda y: self.handed_out(self.whole(y)), self.own(*args, **kwargs))
+
+
+def _lent(weight: Any) -> Any:
+    """A weight as its unit would lend it. A checkpoint inside a unit is recomputed outside it, and must do the same."""
+    if type(weight) is DTensor and weight._owner is not None:
+        gathered = weight._owner.intercept(_itself, (weight,), {})
+        return weight if gathered is NotImplemented else gathered
+    return weight
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
 
 
 def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

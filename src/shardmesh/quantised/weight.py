@@ -105,6 +105,8 @@ class QuantisedWeight(Tensor):
                 return getattr(first.parts[CODES], name)
             if name in ("data", "detach"):
                 return first
+            if name in ("requires_grad_", "__set__") and any(x is False for x in (*args[1:], *kwargs.values())):
+                return first  # It is frozen already.
             if name in _WRITES or name == "dequantize" or (name.endswith("_") and not name.endswith("__")):
                 _refuse_write()
         if type(kwargs.get("out")) is QuantisedWeight:

@@ -90,6 +90,7 @@ def test_a_weight_can_be_read_and_not_written(ranks, mesh):
         for write in (model.up.weight.data.zero_, lambda: nn.init.normal_(model.up.weight)):
             with pytest.raises(RuntimeError, match="cannot be changed"):
                 write()
+        model.up.weight.requires_grad_(False).requires_grad = False
         result = model(x).detach()
         assert sm.unshard(model).up.weight is before
         return result

@@ -105,17 +105,23 @@ class Listener:
         while True:
             await readable(self._server)
             try:
-                task = asyncio.create_task(self._serve(sockets.adopt(self._server.accept()[0])))
+                connection = sockets.adopt(self._server.accept()[0])
             except OSError as error:
                 self.out_of_files = error.errno in sockets.OUT_OF_FILES
                 await asyncio.sleep(0.01)
             else:
                 self.out_of_files = False
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                self._start_serving(connection)
+
+    def _start_serving(self, connection: socket.socket) -> None:
+        task = asyncio.create_task(self._serve(connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        # Even if the task is cancelled before it starts: a connection left open would tell the peer that we are here.
+        task.add_done_callback(lambda _: connection.close())
 
     async def _serve(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             greeting = await _receive(connection)
             if handler := self._handlers.get(str(greeting.get("token"))):
                 await handler(greeting, connection)

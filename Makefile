@@ -2,14 +2,17 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
 
-.PHONY: bench gpu opdb kills programs signals train test lint stress zoo
+.PHONY: bench gpu opdb kills long programs signals train test lint stress zoo
 
 train: .venv/.base
 	$(BIN)/shardmesh train $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not cuda" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not cuda and not long" $(ARGS)
 	$(BIN)/pytest -n 2 --dist loadfile -m cuda -rfEs $(ARGS)
+
+long: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m long $(ARGS)
 
 GPU_STEP := $(BIN)/python -m benchmarks.training --device cuda --tokens 4096
 

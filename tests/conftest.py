@@ -1,6 +1,7 @@
 """Fixtures that run a function on several ranks."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -71,3 +72,8 @@ def model_folder(tmp_path_factory):
     from tests import models  # only the tests that need transformers pay for importing it
 
     return models.save_llama(tmp_path_factory.mktemp("tiny model"))
+
+
+def pytest_collection_finish():
+    """Tests of leaks run the garbage collector, which need not walk every imported library each time."""
+    gc.freeze()

@@ -404,6 +404,7 @@ def test_a_program_that_ends_during_an_asynchronous_save_finishes_it(tmp_path):
     assert sm.load(tmp_path, model) == 5
 
 
+@pytest.mark.long
 def test_kills_at_random_moments(tmp_path):
     assert kills.run(tmp_path, 8).total() == 8
 

@@ -222,6 +222,7 @@ def test_running_out_gets_one_message(monkeypatch, capsys, fail, message):
     assert message in error and error.count("shardmesh:") == 1
 
 
+@pytest.mark.long
 def test_a_process_on_an_ascii_terminal_reads_a_pipe_and_stops_on_sigterm(tmp_path):
     command = [sys.executable, "-m", "shardmesh", "train", "--cpu", "--text", "/dev/stdin", "--steps", "100000"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -38,6 +38,7 @@ def losses(output):
     return [float(value) for value in re.findall(r"loss (\S+)", output)]
 
 
+@pytest.mark.long
 def test_it_starts_its_own_ranks_and_learns(text, capfd):
     assert main(["train", "--cpu", "--text", str(text), "--steps", "20", "--seq-len", "12"]) == 0
     output = capfd.readouterr().out
@@ -46,6 +47,7 @@ def test_it_starts_its_own_ranks_and_learns(text, capfd):
     assert losses(output)[-1] < losses(output)[0] / 2
 
 
+@pytest.mark.long
 def test_under_torchrun(text):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
     arguments = ["--local-addr", "127.0.0.1", "-m", "shardmesh", "train", "--cpu", "--text", text, "--steps", "2"]

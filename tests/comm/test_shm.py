@@ -57,6 +57,7 @@ for op, reference in {"sum": torch.add, "product": torch.mul}.items():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors all convert float16")
+@pytest.mark.long
 def test_float16_on_a_processor_without_f16c(tmp_path):
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", FLOAT16], env=env, check=True)
@@ -285,6 +286,7 @@ def peak_bytes():
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 8 * 2**30, reason="needs 8 GiB of free memory")
+@pytest.mark.long
 def test_gibibytes_need_no_more_memory(ranks):
     """Over 2 GiB and 2**31 elements, and 1 GiB in pieces, within 64 MiB beyond the tensors themselves."""
 
@@ -394,6 +396,7 @@ assert not os.listdir("/dev/shm")'
 """
 
 
+@pytest.mark.long
 def test_a_tiny_dev_shm_and_a_read_only_install(tmp_path):
     command = ["unshare", "--mount", "sh", "-c", LOCKED_DOWN, sys.executable, sm.__path__[0], tmp_path]
     if subprocess.run([*command[:2], "true"], capture_output=True).returncode:

@@ -16,6 +16,7 @@ def test_examples(run, example, name, tmp_path):
     assert [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.ckpt")]
 
 
+@pytest.mark.long
 def test_lightning_starts_the_processes(tmp_path):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     script = ROOT / "tests/frameworks/launched.py"

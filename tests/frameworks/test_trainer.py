@@ -61,6 +61,7 @@ def test_other_ways_to_give_trl_a_model(run, alone, tmp_path, name, method, give
     assert_same(results, alone("trl.train", name, method, given))
 
 
+@pytest.mark.long
 def test_qlora(run, alone, tmp_path, name):
     results = run("trl.train", MESHES["dp"], tmp_path, name, "sft", "name lora 4-bit")
     expected = alone("trl.train", name, "sft", "name lora 4-bit")["log"]

@@ -71,6 +71,7 @@ def test_a_rank_that_only_sends_keeps_no_messages(ranks):
     assert ranks(run, 2, backend="gloo")[0] < 50 << 20
 
 
+@pytest.mark.long
 def test_a_tensor_of_over_2_gib_crosses_with_no_copy(ranks):
     def run(world):
         x = torch.empty(2**31 + 9, dtype=torch.uint8)  # The root never touches most of its pages.
@@ -107,6 +108,7 @@ def test_closing_leaves_no_thread_or_socket(ranks, hosts):
     ranks(run, 3, backend=None)
 
 
+@pytest.mark.long
 def test_torchrun_across_network_namespaces(tmp_path):
     if why := namespaces.obstacle():
         pytest.skip(why)

@@ -64,13 +64,13 @@ def sgd(model):
     return torch.optim.SGD(trainable(model).values(), lr=0.02, momentum=0.9)
 
 
-def train(model, steps=range(2), optimizer=None, batches=1):
+def train(model, steps=range(2), optimizer=None, batches=1, device="cpu"):
     """Returns the trained weights. A model that is not sharded takes this many `batches` at each step."""
     optimizer, mesh = optimizer or sgd(model), getattr(model, "sharding_mesh", None)
     indices = [mesh.data_rank] if mesh else range(batches)
     for step in steps:
         for index in indices:
-            tokens = models.tokens(10 * step + index).to(model.device)
+            tokens = models.tokens(10 * step + index).to(device)
             (model(tokens, labels=tokens).loss / len(indices)).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -162,6 +162,7 @@ def test_on_gpus(gpus, folders, offload):
     folder = folders["even"]
 
     def run(world):
-        return train(load_sharded(folder, MESHES["dp-tp"], "torchao", sm.FSDPConfig(device="cuda", offload=offload)))
+        model = load_sharded(folder, MESHES["dp-tp"], "torchao", sm.FSDPConfig(device="cuda", offload=offload))
+        return train(model, device="cuda")
 
     assert_all_close(gpus(run, 4), train(add_lora(load_plain(folder, "torchao")), batches=2))

@@ -204,6 +204,7 @@ def pretrained(name):
 
 @pytest.mark.timeout(600)  # the first run downloads
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.long
 def test_pretrained_models_generate_the_same_tokens(ranks, name):
     tokenizer, model = pretrained(name)
     prompt = tokenizer("The capital of France is", return_tensors="pt")

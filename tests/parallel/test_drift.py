@@ -253,6 +253,20 @@ def test_half_a_step_is_not_saved_even_if_all_ranks_stopped_alike(ranks, mesh, t
     assert not (tmp_path / "torn").exists()
 
 
+def test_an_interrupted_step_does_not_keep_a_later_model_from_being_saved(ranks, tmp_path):
+    def run(world):
+        first, _ = pair(MESHES["dp"])
+        with pytest.raises(KeyboardInterrupt):
+            Interrupted(first.parameters()).step()
+        second, _ = pair(MESHES["dp"])
+        sm.save(tmp_path / "whole", second)
+        with pytest.raises(sm.RankMismatchError, match="middle of an update"):
+            sm.save(tmp_path / "torn", first)
+
+    ranks(run, 2)
+    assert (tmp_path / "whole").exists()
+
+
 def test_a_hook_at_the_end_of_a_step_may_save(ranks, tmp_path):
     def run(world):
         model, _ = pair({"dp": 2})

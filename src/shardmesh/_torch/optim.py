@@ -29,7 +29,7 @@ class _Keywords(dict[str, Any]):
 
 class _Thread(threading.local):
     running: Callable[[], _Keywords | None] = staticmethod(lambda: None)
-    unfinished = False
+    unfinished: object | None = None
 
 
 _thread = _Thread()
@@ -44,17 +44,17 @@ def after_step(callback: Callable[[], None], order: int = 0) -> bool:
     """Whether a step is running. If so, `callback` runs once when it ends, lowest order first."""
     if (step := _thread.running()) is None:
         return False
-    step.waiting[callback], _thread.unfinished = order, True
+    step.waiting[callback], _thread.unfinished = order, _thread.unfinished or object()
     return True
 
 
-def step_is_unfinished() -> bool:
-    """Whether a step has begun on this thread and not ended, because it is still running or was interrupted."""
+def unfinished_step() -> object | None:
+    """A token for the step that has begun on this thread and not ended: it is still running, or was interrupted."""
     return _thread.unfinished
 
 
 def forget_unfinished_step() -> None:
-    _thread.unfinished = False
+    _thread.unfinished = None
 
 
 def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], _Keywords]:
@@ -64,7 +64,7 @@ def _begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         hooks[_FIRST_HOOK] = _end
         hooks.move_to_end(_FIRST_HOOK, last=False)  # type: ignore[attr-defined]
     keywords = _Keywords(kwargs)
-    _thread.running, _thread.unfinished = weakref.ref(keywords), True
+    _thread.running, _thread.unfinished = weakref.ref(keywords), object()
     for adapt in step_adapters:
         args = adapt(optimizer, args, keywords)
     return args, keywords
@@ -76,7 +76,7 @@ def _end(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         waiting, kwargs.waiting = kwargs.waiting, {}
         for callback in sorted(waiting, key=waiting.__getitem__):
             callback()
-    _thread.unfinished = False
+    _thread.unfinished = None
 
 
 @Patch.OPTIMIZER_HOOKS.define

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from shardmesh._nested import tensors_in
 from shardmesh._torch.autograd import in_transform, is_batched
-from shardmesh._torch.optim import after_step, forget_unfinished_step, step_is_unfinished
+from shardmesh._torch.optim import after_step, forget_unfinished_step, unfinished_step
 from shardmesh._torch.patches import Patch
 from shardmesh._torch.tensor import version
 from shardmesh.comm import Group
@@ -63,13 +63,14 @@ class Replicas(History):
         self._noted: dict[tuple[object, ...], Tensor] = {}  # the last few activations, which often come again
         self._compared: dict[Group | None, int] = {None: 0}  # the digest that a group, or all ranks, last agreed on
         self._open_writes = 0
+        self._earlier_step = unfinished_step()  # One that was interrupted before this model was made did not touch it.
         self._unraised: dict[Harm, RankMismatchError] = {}  # what `compare_quietly` has found
         self._spoilt_by: RankMismatchError | None = None  # keeps the state from being saved, until training goes on
         Patch.OPTIMIZER_HOOKS.apply_while_alive(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Replicas":
         twin = memo[id(self)] = Replicas()
-        twin.data_mesh = self.data_mesh
+        twin.data_mesh, twin._earlier_step = self.data_mesh, self._earlier_step
         twin.same_batch = self.same_batch and Peers(self.same_batch.group, self.same_batch.kind)
         if id(model := self._model()) in memo:
             twin.watch(copy.deepcopy(model, memo))
@@ -250,7 +251,8 @@ class Replicas(History):
             for name, weight in model.named_parameters():
                 if not isinstance(weight, DTensor) and not nn.parameter.is_lazy(weight):
                     self.same_batch.note(Subject.WEIGHTS, name, weight, 1e-5 if weight.is_cpu else None)
-        own = _in_mid_update(label) if self._open_writes or step_is_unfinished() else self._spoilt_by
+        is_torn = self._open_writes or unfinished_step() not in (None, self._earlier_step)
+        own = _in_mid_update(label) if is_torn else self._spoilt_by
         # An interrupt may have left the model's private group in the middle of a collective.
         group = self.data_mesh.group() if self.data_mesh else None
         outcome = self._exchange(label, Report(), True, own, group)

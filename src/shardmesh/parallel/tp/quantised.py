@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardmesh._torch.tensor import hide_from_compiler
-from shardmesh.layout import Layout, Shard
+from shardmesh.layout import Shard
 from shardmesh.parallel.tp.forwards import Column, Row
 from shardmesh.quantised.layers import QuantisedForward
 from shardmesh.quantised.weight import QuantisedWeight
@@ -36,10 +36,14 @@ def _fits(layer: Column | Row, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return (type(x) is Tensor or layer.is_local(x)) and not x.is_nested and x.shape[-1:] == (layer.inputs,)
 
 
-def _split_of_last(layout: Layout, x: Tensor) -> Shard:
+def _prepare(layer: Column | Row, x: Tensor) -> tuple[Any, Any]:
+    """Readies the layer for this input, and returns the parts and the region of the weight that this rank holds."""
+    layer.check.note_input(layer.name, x)
+    parts, region, layout = layer.module.weight.held()
     shard = layout.placements[0]
     assert isinstance(shard, Shard)
-    return shard.moved(x.ndim - 1)
+    layer.prepare(x.shape, shard.moved(x.ndim - 1))
+    return parts, region
 
 
 class QuantisedColumn(Column):
@@ -50,9 +54,7 @@ class QuantisedColumn(Column):
         if not _fits(self, args, kwargs):
             return super().run(*args, **kwargs)
         x, weight, bias = args[0], self.module.weight, self.module.bias
-        self.check.note_input(self.name, x)
-        parts, region, layout = weight.held()
-        self.prepare(x.shape, _split_of_last(layout, x))
+        parts, region = _prepare(self, x)
         y = wrap(weight.product(self._shared(x), parts, region, None if bias is None else local_of(bias)), self.result)
         return self.handed_out(self.whole(y)) if self.gather else y
 
@@ -65,9 +67,7 @@ class QuantisedRow(Row):
         if not _fits(self, args, kwargs):
             return super().run(*args, **kwargs)
         x, weight, bias = args[0], self.module.weight, self.module.bias
-        self.check.note_input(self.name, x)
-        parts, region, layout = weight.held()
-        self.prepare(x.shape, _split_of_last(layout, x))
+        parts, region = _prepare(self, x)
         y = self.reduce(weight.product(shard_as(x, self.source, self.name), parts, region), self.name)
         if self.result is not None:
             y = wrap(y, self.result)
